@@ -1,0 +1,1 @@
+"""Fast, small, constrained PyTorch optimizers."""
