@@ -1,0 +1,1 @@
+"""Experiments on the optimizers: tasks, a training loop, reports and the command line."""
