@@ -1,6 +1,7 @@
 """The training loop."""
 
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
+from wolfling.lab.errors import InputError
 from wolfling.lab.task import Loader, Task
 
 MakeOptimizer = Callable[[Iterable[nn.Parameter]], Optimizer]
@@ -48,7 +50,7 @@ class Training:
         self.task, self.seed, self.device = task, seed, device
         self.total_steps = task.epochs * len(task.train)
         self.history = History()
-        torch.manual_seed(seed)
+        seed_generators(seed)
         self.model = task.model().to(device)
         self.optimizer = optimizer(self.model.parameters())
         self._scheduler = LambdaLR(self.optimizer, lambda t: task.schedule(t, self.total_steps))
@@ -65,14 +67,13 @@ class Training:
 
     def run_epoch(self, after_step: "Callable[[Training], object] | None" = None) -> None:
         """Train on every batch once and validate, or stop where the run diverges."""
-        epoch_seed = np.random.SeedSequence([self.seed, len(self.history.epochs)])
-        torch.manual_seed(epoch_seed.generate_state(1)[0])
+        seed_generators(self.seed, 1 + len(self.history.epochs))
         self.model.train()
         tally, step_seconds, start = _Tally(self.task), [], time.perf_counter()
         try:
             for inputs, targets in _on(self.device, self.task.train):
-                step_seconds.append(self.step(inputs, targets, tally))
-                if after_step:
+                step_seconds.append(self._step(inputs, targets, tally))
+                if after_step is not None:
                     after_step(self)
             record: dict[str, Any] = {
                 "seconds": time.perf_counter() - start,
@@ -86,7 +87,7 @@ class Training:
         else:
             self.history.epochs.append(record)
 
-    def step(self, inputs: Tensor, targets: Tensor, tally: "_Tally") -> float:
+    def _step(self, inputs: Tensor, targets: Tensor, tally: "_Tally") -> float:
         """Learn from one batch, and return the seconds that the optimizer took."""
         self.optimizer.zero_grad()
         outputs = self.model(inputs)
@@ -159,6 +160,13 @@ def evaluate(model: nn.Module, task: Task, batches: Loader) -> Scores:
     return tally.scores()
 
 
+def seed_generators(seed: int, epoch: int = 0) -> None:
+    """Seed the global generators of torch, NumPy and Python, any of which a loader may use."""
+    state = int(np.random.SeedSequence([seed, epoch]).generate_state(1)[0])
+    for seed_one in (torch.manual_seed, np.random.seed, random.seed):
+        seed_one(state)
+
+
 class _Tally:
     """Running means over batches, weighted by their number of targets."""
 
@@ -172,6 +180,8 @@ class _Tally:
         self.loss += value * targets.numel()
         self.count += targets.numel()
         if self.metric == "accuracy":
+            if targets.is_floating_point() or outputs.ndim != targets.ndim + 1:
+                raise InputError('Accuracy needs class indices as targets; try metric="loss".')
             self.correct += int(torch.count_nonzero(outputs.argmax(1) == targets))
         return value
 

@@ -11,6 +11,7 @@ from wolfling.lab.errors import InputError
 from wolfling.lab.task import Task
 from wolfling.lab.tasks.images import cifar10, digits, fashion_mnist, mnist
 from wolfling.lab.tasks.text import ptb
+from wolfling.lab.training import seed_generators
 
 TASKS: dict[str, Callable[[Location], Task]] = {
     "digits": lambda _: digits(),
@@ -38,6 +39,7 @@ def load_task(name: str, data: Path | str | None = None, download: bool = False)
         )
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))
+    seed_generators(0)  # So that a random split is the same each time the command runs.
     try:
         function = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:

@@ -1,0 +1,39 @@
+"""The ``wolfling`` command."""
+
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+from wolfling.lab import arguments, comparison, summary
+from wolfling.lab.contenders import parse_contenders
+from wolfling.lab.tasks import load_task
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def wolfling() -> None:
+    """Train, compare and time wolfling's optimizers."""
+
+
+@app.command()
+def compare(
+    task: arguments.TaskName,
+    optimizers: Annotated[
+        str,
+        typer.Option(help="Names with options. A list is searched: 'SGD, Adam(lr=[1e-3, 1e-2])'."),
+    ] = "FWAdaBound, GSAdam, AdaBound, Adam",
+    epochs: arguments.Epochs = None,
+    seeds: arguments.Seeds = 3,
+    data: arguments.Data = None,
+    download: arguments.Download = False,
+    out: arguments.Out = arguments.RESULTS,
+    device: arguments.Device = "cpu",
+) -> None:
+    """Train a task with each optimizer, and report scores, times and memory."""
+    contenders = parse_contenders(optimizers)
+    loaded = load_task(task, data, download)
+    loaded = replace(loaded, epochs=epochs or loaded.epochs)
+    result = comparison.compare(loaded, contenders, seeds=seeds, out=out, device=device)
+    summary.report(result).publish(out)
