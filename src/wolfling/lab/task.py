@@ -1,7 +1,7 @@
 """What is trained: a model, its data in three parts, and a loss."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol, get_args
 
 import torch
@@ -47,6 +47,10 @@ class Batches:
 
     def __len__(self) -> int:
         return -(-len(self.inputs) // self.size)
+
+    def head(self, count: int) -> "Batches":
+        """Keep only the first examples."""
+        return replace(self, inputs=self.inputs[:count], targets=self.targets[:count])
 
 
 @dataclass(frozen=True)

@@ -97,14 +97,14 @@ class Training:
         loss.backward()
         if self.task.clip is not None:
             nn.utils.clip_grad_norm_(self.model.parameters(), self.task.clip)
-        start = _clock(self.device)
+        start = clock(self.device)
         try:
             self.optimizer.step()
         except Exception:  # An oracle refuses a gradient that has overflowed.
             grads = (p.grad for p in self.model.parameters() if p.grad is not None)
             _require_finite(float(grad.norm()) for grad in grads)
             raise
-        seconds = _clock(self.device) - start
+        seconds = clock(self.device) - start
         self._scheduler.step()
         self.history.losses.append(value)
         return seconds
@@ -199,7 +199,8 @@ def _on(device: str | torch.device, batches: Loader) -> Iterator[tuple[Tensor, T
     return ((inputs.to(device), targets.to(device)) for inputs, targets in batches)
 
 
-def _clock(device: str) -> float:
+def clock(device: str) -> float:
+    """Return the time in seconds, once the device has finished its work."""
     if device != "cpu":
         torch.accelerator.synchronize()
     return time.perf_counter()
