@@ -1,0 +1,105 @@
+"""``factorize``, against NumPy's SVD."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from wolfling.compress import factorize
+
+
+def size(model):
+    return sum(p.numel() for p in model.parameters())
+
+
+def truncated(model, rank):
+    """Return a copy with dense weights of low rank, and the size of their factors."""
+    model, count = copy.deepcopy(model), 0
+    for p in model.parameters():
+        if p.ndim < 2 or p.numel() <= 1024:
+            count += p.numel()
+            continue
+        u, s, vt = np.linalg.svd(p.detach().flatten(1).double().numpy(), full_matrices=False)
+        if rank * (len(u) + vt.shape[1]) < p.numel():
+            p.detach().copy_(torch.tensor(u[:, :rank] * s[:rank] @ vt[:rank]).view(p.shape))
+        count += min(p.numel(), rank * (len(u) + vt.shape[1]))
+    return model, count
+
+
+@pytest.mark.parametrize("rank", [1, 5, 22, 1000])
+@pytest.mark.parametrize("grad", [False, True])
+def test_it_computes_the_truncated_svd_with_fewer_parameters(build, rank, grad):
+    model, inputs = build()
+    expected, count = truncated(model, rank)
+    thin = factorize(model, rank=rank)
+    with torch.set_grad_enabled(grad):  # Without it, attention reads its layers' weights itself.
+        torch.testing.assert_close(thin(inputs), expected(inputs), rtol=1e-4, atol=1e-4)
+    assert size(thin) == count
+
+
+def test_every_factor_goes_on_learning(build):
+    model, inputs = build()
+    thin = factorize(model, rank=4)
+    optimizer = torch.optim.SGD(thin.parameters(), lr=0.01)
+    losses = []
+    for _ in range(3):
+        optimizer.zero_grad()
+        losses.append((thin(inputs) - 1).square().mean())
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[0] > losses[1] > losses[2]
+    assert all(p.grad is not None for p in thin.parameters())
+
+
+@settings(max_examples=30, deadline=None, derandomize=True, database=None)
+@given(st.lists(st.integers(33, 70), min_size=2, max_size=5), st.floats(0.1, 1))
+def test_a_budget_is_kept_and_nearly_spent(widths, budget):
+    model = nn.Sequential(*map(nn.Linear, widths, widths[1:]))
+    assert 0 <= budget * size(model) - size(factorize(model, budget=budget)) < 2 * max(widths)
+
+
+def test_a_budget_goes_to_the_weights_that_need_it():
+    model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(3)))
+    for layer, rank, scale in zip(model, (2, 13, 0), (100, 0.01, 1), strict=True):
+        layer.weight.data = scale * torch.randn(64, rank) @ torch.randn(rank, 64)
+    thin = factorize(model, budget=16 * 128 / size(model))
+    assert [layer[0].out_features for layer in thin] == [2, 13, 1]
+    for old, new in zip(model, thin, strict=True):
+        assert torch.dist(new.weight, old.weight) <= 1e-5 * old.weight.norm()
+
+
+def test_type_freezing_and_attributes_carry_over():
+    layer = nn.Linear(50, 40, dtype=torch.bfloat16).requires_grad_(False)
+    thin = factorize(layer, rank=3)
+    assert {(p.dtype, p.requires_grad) for p in thin.parameters()} == {(torch.bfloat16, False)}
+    assert (thin.in_features, thin.out_features) == (50, 40)
+
+
+def test_a_subclass_and_a_hook_keep_their_behaviour():
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model, inputs = nn.Sequential(Doubled(40, 40), nn.Linear(40, 40)), torch.randn(3, 40)
+    model[1].register_forward_hook(lambda layer, inputs, outputs: outputs + 1)
+    torch.testing.assert_close(factorize(model, rank=3)(inputs), truncated(model, 3)[0](inputs))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "either rank or budget"),
+        ({"rank": 2, "budget": 0.5}, "either rank or budget"),
+        ({"rank": 0}, "rank must be a whole number"),
+        ({"rank": 0.1}, "rank must be a whole number"),
+        ({"budget": 5000}, r"budget must be a number in \(0, 1\]"),
+        ({"budget": 0.01}, "still has 120 of its 1,640 parameters"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        factorize(nn.Linear(40, 40), **options)

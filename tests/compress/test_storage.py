@@ -1,0 +1,114 @@
+"""The compact file."""
+
+import copy
+import zlib
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from wolfling.compress import load_pruned, prune, save_pruned
+
+METADATA = {"wolfling.pruned": "1", "shapes": '{"weight": [2, 5], "bias": [2]}'}
+
+
+def mask(*octets):
+    return torch.tensor(list(zlib.compress(bytes(octets))), dtype=torch.uint8)
+
+
+ENTRIES = {
+    "weight/mask": mask(0b01000000, 0b01000000),
+    "weight/values": torch.tensor([3.0, -4.0]),
+    "bias/values": torch.tensor([1.0, 0.0]),
+}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.safetensors"
+
+
+def test_a_new_model_gets_the_same_state(build, path):
+    model, inputs = build()
+    pruned = prune(model, 0.95, data=[inputs])
+    save_pruned(pruned, path)
+    loaded = load_pruned(build()[0], path)
+    torch.testing.assert_close(loaded.state_dict(), pruned.state_dict(), rtol=0, atol=0)
+    assert torch.equal(loaded(inputs), pruned(inputs))
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(
+    st.lists(st.integers(0, 9), max_size=3),
+    st.floats(0, 1),
+    st.sampled_from([torch.float64, torch.bfloat16, torch.complex64, torch.int64, torch.bool]),
+)
+def test_any_buffer_comes_back_exactly(tmp_path_factory, shape, density, dtype):
+    path = tmp_path_factory.getbasetemp() / "buffer.safetensors"
+    saved, loaded = nn.Module(), nn.Module()
+    saved.register_buffer("b", (9 * torch.randn(shape) * (torch.rand(shape) < density)).to(dtype))
+    loaded.register_buffer("b", torch.ones(shape, dtype=dtype))
+    save_pruned(saved, path)
+    assert torch.equal(load_pruned(loaded, path).b, saved.b)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_at_95_percent_the_file_is_under_a_tenth(path, dtype):
+    model = nn.Sequential(nn.Linear(784, 300), nn.Linear(300, 100), nn.Linear(100, 10)).to(dtype)
+    save_pruned(prune(model, 0.95), path)
+    assert path.stat().st_size < 0.1 * sum(p.nbytes for p in model.parameters())
+
+
+def test_a_tied_weight_is_stored_once(path):
+    model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9, bias=False))
+    model[1].weight = model[0].weight
+    save_pruned(model, path)
+    assert list(load_file(path)) == ["0.weight/values"]
+
+
+def test_a_file_written_from_the_description_of_format_1_loads(path):
+    save_file(ENTRIES, path, METADATA)
+    layer = load_pruned(nn.Linear(5, 2), path)
+    assert layer.weight.tolist() == [[0, 3, 0, 0, 0], [0, 0, 0, 0, -4]]
+    assert layer.bias.tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("entries", "metadata", "message"),
+    [
+        ({}, {"wolfling.pruned": "2"}, "it has format 2"),
+        ({}, {"shapes": '{"weight": [2, 5]}'}, r"bias is missing in the file and \[2\] in the"),
+        ({}, {"shapes": '{"weight": [2, 999999999999]}'}, r"weight is \[2, 999999999999\]"),
+        ({}, {"shapes": "7"}, "damaged"),
+        ({"bias/values": torch.ones(3)}, {}, "values of bias are damaged"),
+        ({"weight/values": torch.ones(3)}, {}, "mask of weight is damaged"),
+        ({"weight/mask": mask(64, 64, *[0] * 9999)}, {}, "mask of weight is damaged"),
+        ({"weight/mask": torch.ones(9, dtype=torch.uint8)}, {}, "damaged"),
+    ],
+)
+def test_a_wrong_file_changes_nothing(path, entries, metadata, message):
+    save_file(ENTRIES | entries, path, METADATA | metadata)
+    layer = nn.Linear(5, 2)
+    before = copy.deepcopy(layer.state_dict())
+    with pytest.raises(ValueError, match=message):
+        load_pruned(layer, path)
+    torch.testing.assert_close(layer.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("write", [torch.save, save_file, lambda _, path: path.touch()])
+def test_other_files_are_refused(path, write):
+    write(nn.Linear(5, 2).state_dict(), path)
+    with pytest.raises(ValueError, match="not a pruned model"):
+        load_pruned(nn.Linear(5, 2), path)
+
+
+def test_a_failed_save_keeps_the_old_file(path):
+    path.write_bytes(b"old")
+    model = nn.Module()
+    model.register_buffer("graph", torch.eye(3).to_sparse())
+    with pytest.raises(TypeError, match="graph is not a dense tensor"):
+        save_pruned(model, path)
+    assert [file.read_bytes() for file in path.parent.iterdir()] == [b"old"]
