@@ -1,0 +1,1 @@
+"""The mathematics of each optimizer: how a gradient becomes an unconstrained move."""

@@ -1,0 +1,47 @@
+"""The variants of Adam that the two papers compare themselves with."""
+
+import math
+
+from wolfling.ops import Value, clamp, exp2, ratio, sqrt, where
+from wolfling.rules.base import SIGNED, SQUARE, Move, Options, State, rule
+from wolfling.rules.classic import moments, running_maximum
+
+
+def bounded(rate: Value, final: Value, gamma: Value, t: Value) -> Value:
+    """Clip a rate between AdaBound's two bounds, which close in on `final`."""
+    return clamp(rate, final * (1 - 1 / (gamma * t + 1)), final * (1 + 1 / (gamma * t)))
+
+
+def corrected_lr(s: State, o: Options) -> Value:
+    """The learning rate with both moments' bias corrections folded in."""
+    return o.lr * sqrt(1 - o.beta2**s.t) / (1 - o.beta1**s.t)
+
+
+@rule(exp_avg=SIGNED, exp_avg_sq=SQUARE, max_exp_avg_sq=SQUARE)
+def adabound(g: Value, s: State, o: Options) -> Move:
+    m, v = moments(g, s, o)
+    if o.amsbound:
+        v = running_maximum(v, s)
+    final = o.final_lr * o.lr / o.base_lr
+    rate = bounded(corrected_lr(s, o) / (sqrt(v) + o.eps), final, o.gamma, s.t)
+    return Move(-rate * m, ratio(1.0, rate))
+
+
+@rule(exp_avg=SIGNED, exp_avg_sq=SQUARE, previous_grad=SIGNED)
+def diffgrad(g: Value, s: State, o: Options) -> Move:
+    m, v = moments(g, s, o)
+    friction = 1 + exp2(-math.log2(math.e) * abs(g - s["previous_grad"]))
+    s["previous_grad"] = g
+    scale = sqrt(v) + o.eps
+    return Move(-corrected_lr(s, o) * m / (friction * scale), scale)
+
+
+@rule(exp_avg=SIGNED, exp_avg_sq=SQUARE, hybrid=SQUARE)
+def adahmg(g: Value, s: State, o: Options) -> Move:
+    m, v = moments(g, s, o)
+    h = s["hybrid"]
+    # Above 1/k1 the recurrence can only overflow. Restart it from 1/(2·k1), the one point from
+    # which it settles for every v that lets it settle at all.
+    s["hybrid"] = where(o.k1 * h > 1, ratio(0.25, o.k1), o.k1 * h * h) + o.k2 * v
+    scale = sqrt(s["hybrid"]) + o.eps
+    return Move(-corrected_lr(s, o) * m / scale, scale)

@@ -1,0 +1,174 @@
+"""The balls of the Lp norms, and the simplex."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from wolfling import ops
+from wolfling.ops import Value
+from wolfling.ranges import POSITIVE, Range
+from wolfling.sets.base import Ball, VertexOracle, l2_size, tolerance, typical_bound, unit_length
+from wolfling.sets.registry import register_set
+from wolfling.sets.roots import find_root
+
+
+@register_set("L1Ball")
+@dataclass(frozen=True, kw_only=True)
+class L1Ball(VertexOracle, Ball):
+    """The sum of magnitudes is at most the radius.
+
+    One vertex changes one weight, so Frank-Wolfe steps train a network poorly here. Use
+    `method="project"`, or `KSupport`.
+    """
+
+    weighted_projection: ClassVar[bool] = True
+    scale: float = 3
+
+    def norm(self, x: Tensor) -> Tensor:
+        return ops.wide(x).abs().sum()
+
+    def size(self, x: Tensor) -> float:
+        return lp_size(self, x, 1)
+
+    def vertex(self, pull: Value, warm: Value = None) -> Value:
+        largest = ops.where(abs(pull) == ops.peak(abs(pull)), ops.sign(pull), 0.0)
+        return unit_length(largest, ops.dot(largest, largest))
+
+    def project(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
+        if self.norm(x) <= self.absolute_radius():
+            return x.clone()
+        return onto_simplex(x.abs(), self.absolute_radius(), weights).copysign(x)
+
+
+@register_set("L2Ball")
+@dataclass(frozen=True, kw_only=True)
+class L2Ball(VertexOracle, Ball):
+    """The Euclidean length is at most the radius."""
+
+    weighted_projection: ClassVar[bool] = True
+
+    def norm(self, x: Tensor) -> Tensor:
+        return ops.norm(x)
+
+    def size(self, x: Tensor) -> float:
+        return l2_size(x)
+
+    def vertex(self, pull: Value, warm: Value = None) -> Value:
+        return unit_length(pull, ops.norm(pull))
+
+    def project(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
+        radius, length = self.absolute_radius(), float(self.norm(x))
+        if weights is None or length <= radius:
+            return x * (radius / max(length, radius))
+        stiffness = ops.wide(weights)
+        pulled = stiffness * x
+
+        def excess(price: float) -> float:  # In reciprocals, this is almost a straight line.
+            return 1 / radius - 1 / float((pulled / (stiffness + price)).norm())
+
+        price = find_root(excess, 0, float(pulled.norm()) / radius)
+        return (pulled / (stiffness + price)).to(x.dtype)
+
+
+@register_set("LpBall")
+@dataclass(frozen=True)
+class LpBall(VertexOracle, Ball):
+    """The Lp norm is at most the radius.
+
+    Args:
+        p: Above 1 and finite. `L1Ball` and `Box` are the two ends.
+    """
+
+    p: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        Range(1, ends="()").check_field(self, "p")
+
+    def norm(self, x: Tensor) -> Tensor:
+        return lp_norm(x, self.p)
+
+    def size(self, x: Tensor) -> float:
+        return lp_size(self, x, self.p)
+
+    def vertex(self, pull: Value, warm: Value = None) -> Value:
+        def oracle(pull: Tensor) -> Tensor:
+            magnitudes = ops.ratio(pull.abs(), pull.abs().max()) ** (1 / (self.p - 1))
+            return unit_length(magnitudes, self.norm(magnitudes)).copysign(pull)
+
+        return ops.whole(oracle, pull)
+
+    def project(self, x: Tensor) -> Tensor:
+        radius, power = self.absolute_radius(), self.p - 1
+        if self.norm(x) <= radius:
+            return x.clone()
+        target = (ops.wide(x).abs() / radius).clamp(min=1e-37)
+        log_target = target.log()
+
+        def shrunk(price: float) -> Tensor:
+            """Solve `z + price·z^power = target` by Newton's method in log z, which is convex."""
+            if price == 0:
+                return target
+            log_z = torch.minimum(log_target, (log_target - math.log(price)) / power)
+            for _ in range(50):
+                total = torch.logaddexp(log_z, math.log(price) + power * log_z)
+                step = (total - log_target) / (power + (1 - power) * (log_z - total).exp())
+                log_z -= step
+                if step.abs().max() < 1e-9:
+                    break
+            return log_z.exp()
+
+        dual_norm = float(lp_norm(target, self.p / power))
+        price = find_root(lambda price: float(self.norm(shrunk(price))) - 1, 0, dual_norm)
+        return (radius * shrunk(price) * x.sign()).to(x.dtype)
+
+
+@register_set("Simplex")
+@dataclass(frozen=True)
+class Simplex(VertexOracle):
+    """No weight is negative, and they sum to the radius."""
+
+    weighted_projection: ClassVar[bool] = True
+    radius: float = 1
+
+    def __post_init__(self) -> None:
+        POSITIVE.check_field(self, "radius")
+
+    def vertex(self, pull: Value, warm: Value = None) -> Value:
+        largest = 1 + ops.sign(pull - ops.peak(pull))
+        return unit_length(largest, ops.dot(largest, largest))
+
+    def project(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
+        return onto_simplex(x, self.radius, weights)
+
+    def contains(self, x: Tensor) -> bool:
+        error = abs(float(ops.wide(x).sum()) / self.radius - 1)
+        return bool(x.min() >= 0) and error <= tolerance(x.dtype)
+
+    def enter(self, x: Tensor) -> tuple[Tensor, dict[str, float]]:
+        return self.project(x), {"radius": self.radius}
+
+
+def lp_norm(x: Tensor, p: float) -> Tensor:
+    largest = x.abs().max()
+    return largest * torch.linalg.vector_norm(ops.ratio(ops.wide(x), largest), p)
+
+
+def lp_size(ball: Ball, x: Tensor, p: float) -> float:
+    return max(float(ball.norm(x)), typical_bound(x) * (x.numel() / (p + 1)) ** (1 / p))
+
+
+def onto_simplex(x: Tensor, total: float, weights: Tensor | None) -> Tensor:
+    """Project by Michelot's method: drop the entries that go negative until none does."""
+    point = ops.wide(x)
+    give = torch.ones_like(point) if weights is None else 1 / ops.wide(weights)
+    values, gives = point.flatten(), give.flatten()
+    while True:
+        price = (values.sum() - total) / gives.sum()
+        positive = values > price * gives
+        if positive.all() or not positive.any():
+            return (point - price * give).clamp(min=0).to(x.dtype)
+        values, gives = values[positive], gives[positive]

@@ -1,0 +1,46 @@
+"""Sets as text, so that a checkpoint holds them without pickle."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import TypeVar
+
+from wolfling.sets.base import ConvexSet
+
+SetType = TypeVar("SetType", bound=type[ConvexSet])
+_registered: dict[str, type[ConvexSet]] = {}
+
+
+def register_set(name: str) -> Callable[[SetType], SetType]:
+    """Decorate a set's class with the name that checkpoints know it by.
+
+    Its settings must be dataclass fields that JSON can hold. A program that loads the checkpoint
+    must register the class first.
+    """
+
+    def register(cls: SetType) -> SetType:
+        taken = _registered.get(name, cls)
+        if (taken.__module__, taken.__qualname__) != (cls.__module__, cls.__qualname__):
+            raise ValueError(f"the name {name!r} already belongs to {taken.__qualname__}")
+        _registered[name] = cls
+        return cls
+
+    return register
+
+
+def to_text(constraint: ConvexSet) -> str:
+    for name, cls in _registered.items():
+        if type(constraint) is cls:
+            return json.dumps({"set": name, **asdict(constraint)})
+    raise ValueError(
+        f"{type(constraint).__name__} is not registered: decorate the class with "
+        "@wolfling.register_set(name)"
+    )
+
+
+def from_text(text: str) -> ConvexSet:
+    fields = json.loads(text)
+    name = fields.pop("set")
+    if name not in _registered:
+        raise ValueError(f"no set is registered as {name!r}: define it before loading")
+    return _registered[name](**fields)

@@ -1,0 +1,102 @@
+"""The balls that drive weights, or whole filters, to zero."""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from wolfling import ops
+from wolfling.ops import Value
+from wolfling.sets import k_support
+from wolfling.sets.base import unit_length
+from wolfling.sets.registry import register_set
+from wolfling.sets.roots import find_root
+from wolfling.sets.shaping import FractionBall, as_matrix
+
+
+@register_set("KSparse")
+@dataclass(frozen=True)
+class KSparse(FractionBall):
+    """The convex hull of the tensors with k entries of ±radius/√k. It encourages sparse weights."""
+
+    scale: float = field(default=1.5, kw_only=True)
+
+    def norm(self, x: Tensor) -> Tensor:
+        magnitudes, root_k = ops.wide(x).abs(), math.sqrt(self.k(x.numel()))
+        return torch.maximum(magnitudes.max() * root_k, magnitudes.sum() / root_k)
+
+    def vertex(self, pull: Value, warm: Value = None) -> Value:
+        cut = ops.cut(pull, self.fraction)
+        return among_largest(ops.sign(pull), pull, cut) * (1 / ops.sqrt(cut[2]))
+
+    def project(self, x: Tensor) -> Tensor:
+        k, magnitudes = self.k(x.numel()), ops.wide(x).abs()
+        cap = self.absolute_radius() / math.sqrt(k)
+
+        def excess(drop: float) -> float:
+            return float((magnitudes - drop).clamp_(0, cap).sum()) - k * cap
+
+        drop = find_root(excess, 0, float(magnitudes.max())) if excess(0) > 0 else 0
+        return (magnitudes - drop).clamp_(0, cap).copysign(x).to(x.dtype)
+
+
+@register_set("KSupport")
+@dataclass(frozen=True)
+class KSupport(FractionBall):
+    """The convex hull of the tensors with k entries and L2 norm `radius`.
+
+    This is the set for a model that is to be pruned.
+    """
+
+    scale: float = field(default=1.5, kw_only=True)
+
+    def norm(self, x: Tensor) -> Tensor:
+        return k_support.norm(x.abs(), self.k(x.numel()))
+
+    def vertex(self, pull: Value, warm: Value = None) -> Value:
+        largest = among_largest(pull, pull, ops.cut(pull, self.fraction))
+        return unit_length(largest, ops.sqrt(ops.dot(largest, pull)))
+
+    def project(self, x: Tensor) -> Tensor:
+        nearest = k_support.project(ops.wide(x).abs(), self.k(x.numel()), self.absolute_radius())
+        return nearest.copysign(x).to(x.dtype)
+
+
+@register_set("GroupKSupport")
+@dataclass(frozen=True)
+class GroupKSupport(FractionBall):
+    """`KSupport` over filters, the slices along the first dimension. It zeroes whole filters."""
+
+    scale: float = field(default=1, kw_only=True)
+
+    def norm(self, x: Tensor) -> Tensor:
+        return k_support.norm(filter_lengths(x), self.k(len(x)))
+
+    def vertex(self, pull: Value, warm: Value = None) -> Value:
+        def oracle(pull: Tensor) -> Tensor:
+            lengths = filter_lengths(pull)
+            kept = torch.zeros_like(lengths).index_fill(0, lengths.topk(self.k(len(pull)))[1], 1)
+            return scale_filters(pull, unit_length(kept, ops.norm(kept * lengths)))
+
+        return ops.whole(oracle, pull)
+
+    def project(self, x: Tensor) -> Tensor:
+        lengths = filter_lengths(x)
+        nearest = k_support.project(lengths, self.k(len(x)), self.absolute_radius())
+        return scale_filters(x, ops.ratio(nearest, lengths))
+
+
+def among_largest(values: Value, pull: Value, cut: Value) -> Value:
+    """Keep `values` where `pull` makes the cut, and their share of it where it ties."""
+    threshold, share = cut[0], cut[1]
+    tied = ops.where(abs(pull) == threshold, share * values, 0.0)
+    return ops.where(abs(pull) > threshold, values, tied)
+
+
+def filter_lengths(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(ops.wide(as_matrix(x)), dim=1)
+
+
+def scale_filters(x: Tensor, factors: Tensor) -> Tensor:
+    return x * factors.to(x.dtype).view(-1, *[1] * (x.ndim - 1))

@@ -1,0 +1,146 @@
+"""The balls that bound a matrix's singular values. A kernel is a matrix of shape (out, rest)."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from wolfling import ops
+from wolfling.ops import Value
+from wolfling.sets import k_support
+from wolfling.sets.base import typical_bound, unit_length
+from wolfling.sets.lp import L1Ball
+from wolfling.sets.registry import register_set
+from wolfling.sets.shaping import FractionBall, LayerBall, as_matrix
+
+
+class LowRankBall(LayerBall):
+    """A ball whose vertices are the matrices of rank k and unit Frobenius norm."""
+
+    @abstractmethod
+    def k(self, total: int) -> int: ...
+
+    def norm(self, x: Tensor) -> Tensor:
+        values = torch.linalg.svdvals(ops.wide(as_matrix(x)))
+        return k_support.norm(values, self.k(len(values)))
+
+    def warm_start(self, x: Tensor) -> Tensor:
+        side = min(as_matrix(x).shape)
+        return x.new_zeros(side, self.k(side), dtype=torch.promote_types(x.dtype, torch.float32))
+
+    def vertex(self, pull: Value, warm: Value = None) -> Value:
+        def oracle(pull: Tensor, warm: Tensor | None) -> Tensor:
+            return on_short_side(pull, lambda matrix: self.leading_part(matrix, warm))
+
+        return ops.whole(oracle, pull, warm)
+
+    def leading_part(self, matrix: Tensor, warm: Tensor | None) -> Tensor:
+        """The part of `matrix` in its top k singular directions, at unit length.
+
+        From a warm start, one block power iteration finds the directions. However rough they
+        are, the result has rank k and so lies in the ball.
+        """
+        if warm is None:
+            basis = left_singular_vectors(matrix)[:, -self.k(len(matrix)) :].to(matrix.dtype)
+        else:
+            # The nudge starts the iteration, and frees it from a subspace that has stopped leading.
+            nudge = torch.arange(warm.numel(), device=warm.device).view(warm.shape).square().cos()
+            across = (warm + 1e-4 * nudge).mT @ matrix
+            across = ops.ratio(across, across.abs().max())
+            basis = warm.copy_(torch.linalg.qr(matrix @ across.mT).Q.nan_to_num(0, 0, 0))
+        rows = basis.mT @ matrix
+        return basis @ unit_length(rows, ops.norm(rows))
+
+
+@register_set("NuclearBall")
+@dataclass(frozen=True, kw_only=True)
+class NuclearBall(LowRankBall):
+    """The singular values sum to at most the radius. It encourages low rank."""
+
+    def k(self, total: int) -> int:
+        return 1
+
+    def size(self, x: Tensor) -> float:
+        short, long = sorted(as_matrix(x).shape)
+        typical_value = typical_bound(x) * math.sqrt((long - short / 4) / 3)
+        return max(float(self.norm(x)), short * typical_value)
+
+    def project(self, x: Tensor) -> Tensor:
+        return with_singular_values(x, L1Ball(radius=self.absolute_radius()).project)
+
+
+@register_set("SpectralKSupport")
+@dataclass(frozen=True)
+class SpectralKSupport(FractionBall, LowRankBall):
+    """`KSupport` over singular values. This is the set for a model that is to be factorized."""
+
+    scale: float = field(default=1, kw_only=True)
+
+    def project(self, x: Tensor) -> Tensor:
+        radius = self.absolute_radius()
+        return with_singular_values(x, lambda z: k_support.project(z, self.k(len(z)), radius))
+
+
+@register_set("SpectralBall")
+@dataclass(frozen=True, kw_only=True)
+class SpectralBall(LayerBall):
+    """No singular value exceeds the radius, which bounds a layer's Lipschitz constant."""
+
+    scale: float = 3
+
+    def norm(self, x: Tensor) -> Tensor:
+        return torch.linalg.matrix_norm(ops.wide(as_matrix(x)), 2)
+
+    def size(self, x: Tensor) -> float:
+        edge = sum(math.sqrt(side / 3) for side in as_matrix(x).shape)
+        return max(float(self.norm(x)), typical_bound(x) * edge)
+
+    def vertex(self, pull: Value, warm: Value = None) -> Value:
+        return ops.whole(lambda pull: on_short_side(pull, polar_factor), pull)
+
+    def project(self, x: Tensor) -> Tensor:
+        return with_singular_values(x, lambda z: z.clamp(max=self.absolute_radius()))
+
+
+def on_short_side(x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """Apply `function` to `x` as a matrix with no more rows than columns."""
+    matrix = as_matrix(x)
+    wide = len(matrix) <= matrix.shape[1]
+    return (function(matrix) if wide else function(matrix.mT).mT).reshape(x.shape)
+
+
+def left_singular_vectors(matrix: Tensor) -> Tensor:
+    """In ascending order, through the Gram matrix: several times faster than an SVD."""
+    matrix = ops.wide(matrix)
+    return torch.linalg.eigh(matrix @ matrix.mT).eigenvectors
+
+
+def with_singular_values(x: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    def rebuild(matrix: Tensor) -> Tensor:
+        basis = left_singular_vectors(matrix)
+        rows = basis.mT @ ops.wide(matrix)
+        values = rows.norm(dim=1)
+        changed = change(values)
+        if torch.equal(changed, values):
+            return matrix.clone()
+        kept = changed > 0
+        return ((basis[:, kept] * (changed / values)[kept]) @ rows[kept]).to(matrix.dtype)
+
+    return on_short_side(x, rebuild)
+
+
+def polar_factor(matrix: Tensor) -> Tensor:
+    """Raise the singular values towards 1, never past it, by Newton-Schulz iterations.
+
+    Each cubic is the one that most raises `low` while keeping [low, 1] within (0, 1]. Values under
+    a thousandth of the Frobenius norm fall short of 1.
+    """
+    x, low = unit_length(matrix, ops.norm(matrix)), 1e-3
+    while low < 1 - 1e-6:
+        stretch = math.sqrt(3 / (1 + low + low**2))
+        x = torch.addmm(x, x @ x.mT, x, beta=1.5 * stretch, alpha=-0.5 * stretch**3)
+        low = 1.5 * stretch * low - 0.5 * (stretch * low) ** 3
+    return x
