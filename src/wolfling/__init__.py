@@ -1,1 +1,73 @@
 """Fast, small, constrained PyTorch optimizers."""
+
+from wolfling.compress import (
+    factorize,
+    load_pruned,
+    low_rank_groups,
+    prune,
+    save_pruned,
+    sparse_groups,
+)
+from wolfling.optim.adaptive import AdaBound, AdaHMG, DiffGrad
+from wolfling.optim.base import Optimizer
+from wolfling.optim.classic import SGD, Adadelta, Adagrad, Adam, AdamW, NAdam, RMSprop
+from wolfling.optim.frank_wolfe import SFW, FWAdaBound
+from wolfling.optim.reports import Diagnosis, diagnose, state_bytes
+from wolfling.optim.sensitive import GSAdam, GSRMSprop
+from wolfling.rules.sensitivity import GradientSensitive
+from wolfling.sets import (
+    Ball,
+    Box,
+    GroupKSupport,
+    KSparse,
+    KSupport,
+    L1Ball,
+    L2Ball,
+    LpBall,
+    NuclearBall,
+    Simplex,
+    SpectralBall,
+    SpectralKSupport,
+    register_set,
+)
+
+__all__ = [
+    "SFW",
+    "SGD",
+    "AdaBound",
+    "AdaHMG",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Ball",
+    "Box",
+    "Diagnosis",
+    "DiffGrad",
+    "FWAdaBound",
+    "GSAdam",
+    "GSRMSprop",
+    "GradientSensitive",
+    "GroupKSupport",
+    "KSparse",
+    "KSupport",
+    "L1Ball",
+    "L2Ball",
+    "LpBall",
+    "NAdam",
+    "NuclearBall",
+    "Optimizer",
+    "RMSprop",
+    "Simplex",
+    "SpectralBall",
+    "SpectralKSupport",
+    "diagnose",
+    "factorize",
+    "load_pruned",
+    "low_rank_groups",
+    "prune",
+    "register_set",
+    "save_pruned",
+    "sparse_groups",
+    "state_bytes",
+]

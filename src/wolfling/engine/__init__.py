@@ -1,0 +1,1 @@
+"""Runs a rule over many tensors. It knows no optimizer by name."""

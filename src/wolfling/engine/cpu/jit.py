@@ -1,0 +1,67 @@
+"""Compiles LLVM modules in memory, and links them to torch's thread pool."""
+
+import ctypes
+import threading
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding as llvm
+import torch
+from llvmlite import ir
+
+PARALLEL_FOR = "torch_parallel_for"
+"""`at::parallel_for` in torch's stable C interface.
+
+Kernels run on the threads that have just run the backward pass. A pool of their own would fight
+those for the cores, and would not obey `torch.set_num_threads`.
+"""
+
+_lock = threading.Lock()
+
+
+class Compiled:
+    """Machine code, which lives as long as this object."""
+
+    def __init__(self, module: ir.Module) -> None:
+        with _lock:
+            machine = host_machine()
+            self._engine = llvm.create_mcjit_compiler(optimise(module, machine), machine)
+            self._engine.finalize_object()
+
+    def function(self, name: str, *argument_types: Any) -> Any:
+        """Return a function that releases the GIL while it runs."""
+        return ctypes.CFUNCTYPE(None, *argument_types)(self._engine.get_function_address(name))
+
+
+def optimise(module: ir.Module, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+    parsed = llvm.parse_assembly(str(module))
+    parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
+    parsed.verify()
+    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
+    tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
+    builder = llvm.create_pass_builder(machine, tuning)
+    builder.getModulePassManager().run(parsed, builder)
+    return parsed
+
+
+def host_machine() -> llvm.TargetMachine:
+    _initialise()
+    return llvm.Target.from_default_triple().create_target_machine(
+        llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), jit=True
+    )
+
+
+@cache
+def converts_float16() -> bool:
+    """Whether the processor can: every 64-bit Arm core does, and x86 cores that have F16C."""
+    return bool(llvm.get_host_cpu_features().get("f16c", True))
+
+
+@cache
+def _initialise() -> None:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    (library,) = (Path(torch.__file__).parent / "lib").glob("*torch_cpu.[sd][oyl]*")
+    function = getattr(ctypes.CDLL(str(library)), PARALLEL_FOR)
+    llvm.add_symbol(PARALLEL_FOR, ctypes.cast(function, ctypes.c_void_p).value)

@@ -1,0 +1,166 @@
+"""Binds a kernel to the addresses of many tensors, and runs its passes."""
+
+import ctypes
+import operator
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from wolfling import ops
+from wolfling.engine import storage
+from wolfling.engine.cpu import jit, select
+from wolfling.engine.cpu.kernel import CHUNK, Job, Kernel, compile_program
+from wolfling.engine.member import Member
+from wolfling.engine.passes import result
+from wolfling.engine.program import Program
+
+_BATCH = 1 << 20
+"""A program of several passes takes about this many weights at a time, so they stay in cache."""
+
+_grain = 4 * CHUNK
+
+
+def _leave_thread_pool() -> None:
+    global _grain
+    _grain = 0  # OpenMP's threads do not survive a fork, and the child would wait for them.
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_thread_pool)
+
+
+def can_address(member: Member) -> bool:
+    """Whether the weights and gradient are plain numbers in CPU memory, in one dense layout."""
+    param, grad = member.param, member.param.grad
+    assert grad is not None
+    return (
+        all(map(_is_plain, (param, grad)))
+        and param.dtype == grad.dtype
+        and (member.program.dtype != torch.float16 or jit.converts_float16())
+        and storage.is_dense(param)
+        and storage.same_layout(param, grad)
+    )
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.is_cpu
+        and tensor.layout == torch.strided
+        and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
+        and torch._C._has_storage(tensor)
+    )
+
+
+class Launch:
+    """One program, ready to run on tensors that it can address."""
+
+    name = "fused"
+
+    def __init__(self, program: Program, members: list[Member]) -> None:
+        kernel = compile_program(program)
+        self.options = (ctypes.c_double * len(program.recipe.variables))()
+        self.batches = [_Batch(kernel, part, self.options) for part in _batches(program, members)]
+        self.scratch = [place for place in kernel.layout.places if place.startswith("scratch")]
+        self.dtype = kernel.layout.working
+
+    def run(self, grads: list[int], values: Sequence[float]) -> None:
+        """Step every tensor, given the address of each gradient and the recipe's variables."""
+        self.options[:] = values
+        scratch = {}
+        if self.scratch:
+            longest = max(batch.job[Job.ENTRIES] for batch in self.batches)
+            scratch = {
+                p: torch.empty(longest, dtype=self.dtype, device="cpu") for p in self.scratch
+            }
+        start = 0
+        for batch in self.batches:
+            batch.run(grads[start : (start := start + len(batch.members))], scratch)
+
+
+def _batches(program: Program, members: list[Member]) -> Iterator[list[Member]]:
+    batch: list[Member] = []
+    size, most = 0, float("inf") if program.separable else _BATCH
+    for member in members:
+        if batch and size + member.weight.numel() > most:
+            yield batch
+            batch, size = [], 0
+        batch.append(member)
+        size += member.weight.numel()
+    yield batch
+
+
+class _Batch:
+    """The tables of one kernel call."""
+
+    def __init__(self, kernel: Kernel, members: list[Member], options: Any) -> None:
+        self.kernel, self.members = kernel, members
+        self.layout = layout = kernel.layout
+        counts = np.array([member.weight.numel() for member in members])
+        chunks = -(-counts // CHUNK)
+        self.table = np.zeros((len(layout.rows), len(members)), np.int64)
+        self.rows = dict(zip(layout.rows, self.table, strict=True))
+        self.rows["count"][:] = counts
+        self.rows["first entry"][:] = counts.cumsum() - counts
+        self.rows["first chunk"][:] = chunks.cumsum() - chunks
+        self.rows["weight"][:] = [member.weight.data_ptr() for member in members]
+        for place in layout.places.keys() & members[0].state.keys():
+            self.rows[place][:] = [member.state[place].data_ptr() for member in members]
+        self.scalars = np.zeros((len(members), len(layout.scalars)))
+        self.partials = np.zeros((chunks.sum(), len(layout.reductions)))
+        addresses = (array.ctypes.data for array in (self.table, self.scalars, self.partials))
+        words = *addresses, ctypes.addressof(options), len(members), counts.sum(), 0
+        self.job = (ctypes.c_int64 * len(Job))(*words)
+
+    def run(self, grads: list[int], scratch: dict[str, Tensor]) -> None:
+        self.rows["grad"][:] = grads
+        self.job[Job.GRAIN] = _grain
+        for place, memory in scratch.items():
+            self.rows[place][:] = memory.data_ptr() + memory.itemsize * self.rows["first entry"]
+        results = []  # Later passes read these by address.
+        for function, sweep in zip(self.kernel.functions, self.layout.passes, strict=True):
+            function(self.job)
+            for call, places in sweep.calls:
+                results += [self.call(call, places, i, scratch) for i in range(len(self.members))]
+
+    def call(
+        self, call: Node, places: dict[Node, str], index: int, scratch: dict[str, Tensor]
+    ) -> Tensor | None:
+        """Run torch code on one tensor between two passes, and hand its result to the kernel."""
+        member, scalars = self.members[index], self.scalars[index]
+        weight = member.weight
+
+        def argument(node: Any) -> Any:
+            if not isinstance(node, Node):
+                return node
+            if node.target == "warm_start":
+                return member.state.get("warm_start")
+            if node not in places:
+                return float(scalars[self.layout.scalars[node]])
+            if (place := places[node]) in scratch:
+                start = int(self.rows["first entry"][index])
+                return scratch[place].as_strided(weight.shape, weight.stride(), start)
+            return weight if place == "weight" else storage.real(member.state[place])
+
+        args = list(map(argument, call.args))
+        if call.target is ops.cut:
+            answer = select.cut(*args)
+            for user in call.users:
+                assert user.target is operator.getitem and isinstance(user.args[1], int)
+                scalars[self.layout.scalars[user]] = answer[user.args[1]]
+            return None
+        assert callable(call.target)
+        tensor = call.target(*args)
+        if not (
+            _is_plain(tensor)
+            and (tensor.dtype, tensor.shape) == (self.layout.working, weight.shape)
+            and storage.same_layout(tensor, weight)
+        ):
+            tensor = torch.empty_like(weight, dtype=self.layout.working).copy_(tensor)
+        self.rows[result(call)][index] = tensor.data_ptr()
+        return tensor

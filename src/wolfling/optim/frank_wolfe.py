@@ -1,0 +1,87 @@
+"""The optimizers that were designed around a Frank-Wolfe step."""
+
+from typing import ClassVar, Literal, Unpack
+
+from torch.optim.optimizer import ParamsT
+
+from wolfling.optim.base import Optimizer
+from wolfling.optim.options import Betas, Group, Rate, SharedOptions
+from wolfling.ranges import BELOW_ONE, Range
+from wolfling.rules import frank_wolfe
+from wolfling.sets import Box
+
+
+class FWAdaBound(Optimizer):
+    """AdaBound with a Frank-Wolfe step in place of projection (Wang et al. 2022).
+
+        u ← β·u + (1−β)·g,   β = β₁·beta1_decay^(t−1),   Δ = −(gain·lr/2)·u
+        limit = min(1, clip(lr/(√d+ε), final_lr·low(t), final_lr·high(t)) / √t)
+
+    `Δ` joins the move still owed, which steps of at most `limit` towards a vertex pay off. `d` is
+    the larger of the last two moving averages of `g²`, and the bounds are `AdaBound`'s. The
+    constraint is `Box()` unless another is given. With the safeguards, on a box that does not
+    bind, this is close to momentum SGD with a bounded step.
+
+    Args:
+        gain: The paper's η is `gain·lr`, so that `lr` and schedulers scale the move.
+        final_lr: Where the bounds meet: by default 2, or 0.01 without the safeguards.
+        gamma: How fast they meet: by default 0.01, or 1 without the safeguards.
+        beta1_decay: The factor by which β shrinks on each step.
+        safeguards: Bound what is owed and search the line. False gives Algorithm 1 as printed.
+    """
+
+    rule = frank_wolfe.fwadabound
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Rate = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        *,
+        gain: float = 200,
+        final_lr: float | None = None,
+        gamma: float | None = None,
+        beta1_decay: float = 1.0,
+        safeguards: bool = True,
+        maximize: bool = False,
+        **shared: Unpack[SharedOptions],
+    ) -> None:
+        shared.setdefault("constraint", Box())
+        super().__init__(locals())
+
+    def _complete(self, group: Group) -> None:
+        bounds = (2.0, 1e-2) if group["safeguards"] else (0.01, 1.0)
+        for name, default in zip(("final_lr", "gamma"), bounds, strict=True):
+            if group[name] is None:
+                group[name] = default
+
+
+class SFW(Optimizer):
+    """Stochastic Frank-Wolfe (Pokutta et al. 2020). It needs a `constraint`.
+
+        m ← momentum·m + (1−momentum)·g,   w = lmo(m),   x ← x + γ·(w − x)
+
+    Args:
+        rescale: `"gradient"` takes `γ = min(1, lr·‖m‖/‖w−x‖)`. None takes `γ = lr`, which on a
+            `SpectralBall` is Scion.
+    """
+
+    rule = frank_wolfe.sfw
+    ranges: ClassVar[dict[str, Range]] = {"momentum": BELOW_ONE}
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Rate = 0.1,
+        momentum: float = 0.9,
+        *,
+        rescale: Literal["gradient"] | None = "gradient",
+        weight_decay: float = 0,
+        maximize: bool = False,
+        **shared: Unpack[SharedOptions],
+    ) -> None:
+        super().__init__(locals())
+        if all(group["constraint"] is None for group in self.param_groups):
+            raise ValueError("SFW needs a constraint, such as constraint=wf.L2Ball()")
