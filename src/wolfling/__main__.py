@@ -1,10 +1,10 @@
-"""The entry point of ``wolfling`` and ``python -m wolfling``."""
+"""The entry point of `wolfling` and `python -m wolfling`."""
 
 import sys
 
 
 def main() -> None:
-    """Run the command line, which needs the ``lab`` extra."""
+    """Run the command line, which needs the `lab` extra."""
     try:
         from wolfling.lab.cli import app
         from wolfling.lab.errors import InputError

@@ -1,6 +1,7 @@
-"""A tiny task, and tiny data sets in the public formats."""
+"""A tiny task, tiny data sets in the public formats, and a way to run commands."""
 
 import gzip
+import json
 import struct
 
 import numpy as np
@@ -8,8 +9,10 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+from typer.testing import CliRunner
 
 from wolfling.lab import Task
+from wolfling.lab.cli import app
 
 
 @pytest.fixture
@@ -68,3 +71,17 @@ def write(tmp_path):
         return tmp_path / folder
 
     return write
+
+
+@pytest.fixture
+def results():
+    """Run a command, and return the JSON that it saves."""
+
+    def results(*arguments, out):
+        words = [*map(str, arguments), "--out", str(out)]
+        outcome = CliRunner().invoke(app, words, catch_exceptions=False)
+        assert outcome.exit_code == 0, outcome.output
+        [path] = out.glob("*/results.json")
+        return json.loads(path.read_bytes())
+
+    return results

@@ -102,3 +102,8 @@ def test_a_bad_task_is_refused(toy, change, message):
 def test_a_bad_name_is_refused(name, message):
     with pytest.raises(InputError, match=message):
         load_task(name)
+
+
+def test_a_data_folder_is_not_silently_ignored():
+    with pytest.raises(InputError, match="loads its own"):
+        load_task("os:getcwd", data="folder")

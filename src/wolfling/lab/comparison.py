@@ -56,14 +56,14 @@ def compare(
     out: Path | str = "results",
     device: str = "cpu",
 ) -> Comparison:
-    """Train the task with each optimizer. Runs that ``out`` already holds are not repeated.
+    """Train the task with each optimizer. Runs that `out` already holds are not repeated.
 
     Options given as lists are tried from seed 0, and those with the best final validation score
     go on to the other seeds.
 
     Args:
         task: The model, data and recipe.
-        optimizers: Contenders, or their notation: ``"FWAdaBound, Adam(lr=[1e-3, 1e-2])"``.
+        optimizers: Contenders, or their notation: `"FWAdaBound, Adam(lr=[1e-3, 1e-2])"`.
         seeds: How many runs each optimizer gets, from seeds 0, 1, ...
         out: The folder for results and checkpoints.
         device: Where to train.

@@ -46,10 +46,10 @@ class Contender:
 
 
 def parse_contenders(text: str) -> list[Contender]:
-    """Read a list such as ``"FWAdaBound, Adam(lr=[1e-3, 1e-2], constraint=Box(radius=1))"``.
+    """Read a list such as `"FWAdaBound, Adam(lr=[1e-3, 1e-2], constraint=Box(radius=1))"`.
 
     The text is parsed and never evaluated: only literals, torch's dtypes, wolfling's classes
-    (in any case) and ``torch.optim``'s are understood.
+    (in any case) and `torch.optim`'s are understood.
     """
     if len(text) > MAX_TEXT:
         raise InputError(f"The list of optimizers is over the limit of {MAX_TEXT:,} characters.")
@@ -99,7 +99,9 @@ def _resolve(node: ast.expr, *, optimizer: bool) -> Any:
         name: value
         for name, value in vars(wolfling).items()
         if isinstance(value, type) and issubclass(value, Optimizer) == optimizer
+        if name != "Optimizer"
     }
+    others: dict[str, Any]
     if optimizer:
         classes = vars(torch.optim).items()
         others = {f"torch.optim.{name}": v for name, v in classes if isinstance(v, type)}

@@ -28,8 +28,8 @@ class Run:
     Attributes:
         steps: Where each window of steps ends.
         losses: The mean training loss in each window.
-        epochs: As in ``History``.
-        test: The final model's scores, or ``None`` if the run diverged.
+        epochs: As in `History`.
+        test: The final model's scores, or `None` if the run diverged.
         state_bytes: The size of the optimizer's state.
         backends: What ran the optimizer's last step, if it says.
     """
@@ -46,7 +46,7 @@ class Run:
 class Rehearsal:
     """A task's model with one batch's gradients, for trying optimizers before any long run.
 
-    Its ``fingerprint`` tells tasks apart by what they do: the recipe, the initial weights, the
+    Its `fingerprint` tells tasks apart by what they do: the recipe, the initial weights, the
     first batches of each part of the data, and the first loss.
     """
 

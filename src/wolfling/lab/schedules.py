@@ -1,4 +1,4 @@
-"""Learning-rate schedules: the factor on ``lr`` once ``step`` of ``total`` steps are done."""
+"""Learning-rate schedules: the factor on `lr` once `step` of `total` steps are done."""
 
 from collections.abc import Callable
 
@@ -16,7 +16,7 @@ def linear(step: int, total: int) -> float:
 
 
 def inverse_sqrt(step: int, total: int) -> float:
-    """Give ``lr/√t``, the rate that regret bounds assume."""
+    """Give `lr/√t`, the rate that regret bounds assume."""
     return (step + 1) ** -0.5
 
 

@@ -30,7 +30,7 @@ def digest(settings: Settings) -> str:
 
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
-    """Open a file that replaces ``path`` only once the block has finished."""
+    """Open a file that replaces `path` only once the block has finished."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:

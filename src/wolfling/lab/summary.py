@@ -44,7 +44,7 @@ def search_sections(comparison: Comparison, title: str) -> list[Section]:
         {
             "optimizer": outcome.name,
             "options": options,
-            f"validation {metric}": run.test and run.epochs[-1]["validation"][metric],
+            f"validation {metric}": run.epochs[-1]["validation"][metric] if run.test else None,
             "result": "diverged" if not run.test else "chosen" * (options == outcome.chosen),
         }
         for outcome in comparison.outcomes
@@ -55,7 +55,7 @@ def search_sections(comparison: Comparison, title: str) -> list[Section]:
 
 
 def epoch_curves(comparison: Comparison, part: str, score: str) -> Curves:
-    """Trace a score on the ``"train"`` or ``"validation"`` data against training time."""
+    """Trace a score on the `"train"` or `"validation"` data against training time."""
 
     def curve(run: Run) -> tuple[list[float], list[float]]:
         times = list(accumulate(epoch["seconds"] for epoch in run.epochs))

@@ -14,7 +14,7 @@ Metric = Literal["accuracy", "perplexity", "loss"]
 
 
 class Loader(Protocol):
-    """Pairs of inputs and targets that can be read again and again, such as a ``DataLoader``."""
+    """Pairs of inputs and targets that can be read again and again, such as a `DataLoader`."""
 
     def __iter__(self) -> Iterator[Any]: ...
 
@@ -64,7 +64,7 @@ class Task:
         test: The batches behind the reported figures.
         loss: Maps the model's outputs and the targets to a scalar.
         metric: What ranks runs. Accuracy takes the classes to lie along dimension 1.
-        epochs: Passes over ``train``.
+        epochs: Passes over `train`.
         schedule: The factor on the learning rate at each step.
         clip: The largest L2 norm that the gradient may have, if any.
         name: Shown in reports.

@@ -19,7 +19,7 @@ from wolfling.lab.task import Loader, Task
 
 MakeOptimizer = Callable[[Iterable[nn.Parameter]], Optimizer]
 Scores = dict[str, float]
-"""The mean ``"loss"`` and, under its own name, the task's metric."""
+"""The mean `"loss"` and, under its own name, the task's metric."""
 
 
 @dataclass
@@ -28,8 +28,8 @@ class History:
 
     Attributes:
         losses: The loss of every step.
-        epochs: One record per finished epoch: the ``"train"`` and ``"validation"`` scores, the
-            ``"seconds"`` spent training, and the median ``"step_ms"`` of ``optimizer.step()``.
+        epochs: One record per finished epoch: the `"train"` and `"validation"` scores, the
+            `"seconds"` spent training, and the median `"step_ms"` of `optimizer.step()`.
         diverged: Whether a loss, a score or a gradient stopped being finite.
     """
 
@@ -57,7 +57,7 @@ class Training:
 
     @property
     def steps(self) -> int:
-        """How many of ``total_steps`` are done."""
+        """How many of `total_steps` are done."""
         return len(self.history.losses)
 
     @property
@@ -119,7 +119,7 @@ class Training:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Continue from what ``state_dict`` returned."""
+        """Continue from what `state_dict` returned."""
         self.model.load_state_dict(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
         self._scheduler.load_state_dict(state["scheduler"])
@@ -134,10 +134,10 @@ def train(
     device: str = "cpu",
     after_step: Callable[[Training], object] | None = None,
 ) -> Training:
-    """Train a fresh model to the end. The result holds its ``model`` and ``history``.
+    """Train a fresh model to the end. The result holds its `model` and `history`.
 
     Args:
-        task: The problem. Change its recipe with ``dataclasses.replace(task, epochs=1)``.
+        task: The problem. Change its recipe with `dataclasses.replace(task, epochs=1)`.
         optimizer: Builds the optimizer from the model's parameters.
         seed: Fixes the initial weights, the order of the batches and dropout.
         device: Where to train.

@@ -28,7 +28,7 @@ class Source:
 
     Attributes:
         name: The folder that downloads go to.
-        url: The address that the names in ``checksums`` follow.
+        url: The address that the names in `checksums` follow.
         checksums: The md5 of each file to download.
         folders: Where else the files may lie, under the path that the user names.
         archives: What an archive of the files may be called.
@@ -47,14 +47,14 @@ class Source:
 class Location:
     """Where data is: a folder or an archive, by default the user's cache folder.
 
-    With ``download``, files that are missing there are fetched and checked.
+    With `download`, files that are missing there are fetched and checked.
     """
 
     path: Path | str | None = None
     download: bool = False
 
     def read(self, source: Source, parsers: Mapping[str, Callable[[bytes], T]]) -> list[T]:
-        """Parse each named file. A parser raises ``ValueError`` to say what is wrong with it."""
+        """Parse each named file. A parser raises `ValueError` to say what is wrong with it."""
         root = Path(self.path or pooch.os_cache("wolfling")).expanduser()
         subject = str(root)
         try:

@@ -9,7 +9,7 @@ from wolfling.lab.models.small import mlp
 
 
 def densenet121(growth: int = 32, blocks: Sequence[int] = (6, 12, 24, 16)) -> nn.Sequential:
-    """DenseNet-121 for CIFAR-10. A smaller ``growth`` or fewer ``blocks`` give a cheap relative."""
+    """DenseNet-121 for CIFAR-10. A smaller `growth` or fewer `blocks` give a cheap relative."""
     channels = 2 * growth
     layers: list[nn.Module] = [nn.Conv2d(3, channels, 3, padding=1, bias=False)]
     for stage, count in enumerate(blocks):
@@ -24,7 +24,7 @@ def densenet121(growth: int = 32, blocks: Sequence[int] = (6, 12, 24, 16)) -> nn
 
 
 class _Dense(nn.Module):
-    """A bottleneck whose ``growth`` new channels are joined to its input."""
+    """A bottleneck whose `growth` new channels are joined to its input."""
 
     def __init__(self, fan_in: int, growth: int) -> None:
         super().__init__()

@@ -12,10 +12,10 @@ class LanguageModel(nn.Module):
     """LSTM layers between an embedding and an output layer that share their weights.
 
     It maps tokens of shape (time, streams) to logits of shape (time·streams, vocabulary).
-    The LSTM state carries over from one call to the next, until ``train()`` or ``eval()``.
+    The LSTM state carries over from one call to the next, until `train()` or `eval()`.
 
     Args:
-        layers: How many LSTM layers. The last is ``width`` wide and the others ``hidden``.
+        layers: How many LSTM layers. The last is `width` wide and the others `hidden`.
         regularization: Scales all five dropout rates; 1 gives the published ones.
     """
 

@@ -8,7 +8,7 @@ from wolfling.lab.models.small import mlp
 
 
 def resnet34(width: int = 64, blocks: Sequence[int] = (3, 4, 6, 3)) -> nn.Sequential:
-    """ResNet-34 for CIFAR-10. A smaller ``width`` or fewer ``blocks`` give a cheap relative."""
+    """ResNet-34 for CIFAR-10. A smaller `width` or fewer `blocks` give a cheap relative."""
     layers: list[nn.Module] = [_convolution(3, width, 3, 1), nn.ReLU()]
     channels = width
     for stage, count in enumerate(blocks):

@@ -53,7 +53,7 @@ class Report:
                 console.print(tables.to_terminal(section.table))
 
     def save(self, out: Path | str) -> Path:
-        """Write the page, JSON, CSV and PNG files in a folder under ``out``; return the page."""
+        """Write the page, JSON, CSV and PNG files in a folder under `out`; return the page."""
         folder = Path(out) / f"{_slug(self.title)}-{digest(self.settings)}"
         images = []
         for number, section in enumerate(self.sections, 1):

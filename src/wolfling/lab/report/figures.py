@@ -22,7 +22,7 @@ def draw_curves(axes: Axes, curves: Curves, **properties: object) -> None:
     """Draw each label's mean curve in a band from its lowest to its highest seed.
 
     The first call on a figure adds the legend, so its axes should share their labels.
-    ``properties`` go to ``Axes.set``.
+    `properties` go to `Axes.set`.
     """
     lines = []
     for index, seeds in enumerate(curves.values()):

@@ -23,10 +23,10 @@ TASKS: dict[str, Callable[[Location], Task]] = {
 
 
 def load_task(name: str, data: Path | str | None = None, download: bool = False) -> Task:
-    """Return a built-in task, or the one that ``package.module:function`` returns.
+    """Return a built-in task, or the one that `package.module:function` returns.
 
     Args:
-        name: A key of ``TASKS``, or a function importable from the working directory.
+        name: A key of `TASKS`, or a function importable from the working directory.
         data: The folder or archive that holds a built-in task's files.
         download: Whether to fetch them if they are missing.
     """
@@ -37,6 +37,8 @@ def load_task(name: str, data: Path | str | None = None, download: bool = False)
             f"Unknown task {name!r}. Choose from {', '.join(TASKS)}, "
             "or name your own as package.module:function."
         )
+    if data or download:
+        raise InputError(f"--data and --download serve the built-in tasks; {name} loads its own.")
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))
     seed_generators(0)  # So that a random split is the same each time the command runs.

@@ -14,7 +14,7 @@ def ptb(where: data.Location) -> Task:
 
 
 def language_task(texts: list[Tensor], *, length: int = 70, **shape: float) -> Task:
-    """Predict each next token of three texts, with a ``LanguageModel`` of the given shape."""
+    """Predict each next token of three texts, with a `LanguageModel` of the given shape."""
     vocabulary = max(int(text.max()) for text in texts) + 1
     train, validation, test = (_windows(text, 20, length) for text in texts)
     return Task(

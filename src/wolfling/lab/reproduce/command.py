@@ -1,0 +1,128 @@
+"""`wolfling reproduce`."""
+
+from dataclasses import replace
+from enum import StrEnum
+from typing import Annotated, cast
+
+import typer
+
+from wolfling.lab import arguments
+from wolfling.lab.data import Location
+from wolfling.lab.report import Row, Section
+from wolfling.lab.reproduce import fwadabound as fw
+from wolfling.lab.reproduce.gradient_sensitive import run_mnist
+from wolfling.lab.reproduce.normalized_factor import run_factor
+from wolfling.lab.reproduce.reddi import run_reddi
+from wolfling.lab.reproduce.regret import run_slopes
+from wolfling.lab.reproduce.step_costs import GRADIENT, step_costs
+from wolfling.lab.reproduce.study import Study
+from wolfling.lab.reproduce.surfaces import surfaces_section
+from wolfling.lab.reproduce.workloads import NARROW_EPOCHS, WORKLOADS
+from wolfling.lab.store import Store
+from wolfling.lab.task import Batches
+from wolfling.lab.tasks.images import mnist
+from wolfling.lab.terminal import console
+
+app = typer.Typer(no_args_is_help=True, help="Repeat the experiments of the two papers.")
+
+
+class Budget(StrEnum):
+    """How much of the FWAdaBound paper to run."""
+
+    TIMING = "timing"
+    REDUCED = "reduced"
+    PAPER = "paper"
+
+
+class Network(StrEnum):
+    """The FWAdaBound paper's networks."""
+
+    RESNET = "resnet"
+    DENSENET = "densenet"
+    LSTM1 = "lstm1"
+    LSTM2 = "lstm2"
+    LSTM3 = "lstm3"
+
+
+@app.command()
+def gradient_sensitive(
+    seeds: arguments.Seeds = 5,
+    data: arguments.Data = None,
+    download: arguments.Download = False,
+    out: arguments.Out = arguments.RESULTS,
+    device: arguments.Device = "cpu",
+) -> None:
+    """Liu et al. 2021: three test functions, then seven optimizers and three bases on MNIST."""
+    task = mnist(Location(data, download))
+    study = Study("Reproduce gradient-sensitive", seeds, out, device)
+    study.sections.append(surfaces_section())
+    run_mnist(study, task)
+    study.publish()
+
+
+@app.command()
+def fwadabound(
+    budget: Annotated[
+        Budget,
+        typer.Option(help="Step times only; about an hour on 2 cores; or all 200 epochs."),
+    ] = Budget.REDUCED,
+    network: Annotated[
+        list[Network] | None, typer.Option(help="May be repeated.", show_default="all")
+    ] = None,
+    seeds: arguments.Seeds = 3,
+    data: arguments.Data = None,
+    download: arguments.Download = False,
+    out: arguments.Out = arguments.RESULTS,
+    device: arguments.Device = "cpu",
+) -> None:
+    """Wang et al. 2022: ResNet and DenseNet on CIFAR-10, and LSTMs on Penn Treebank."""
+    where = Location(data, download)
+    workloads = [WORKLOADS[name](where) for name in dict.fromkeys(network or Network)]
+    study = Study(f"Reproduce FWAdaBound ({budget})", seeds, out, device)
+    costs = {w.full.name: step_costs(w.full, Store(out), device) for w in workloads}
+    rows: list[Row] = [{"network": name, **cost} for name, cost in costs.items()]
+    text = "Milliseconds at the published size and batch. All but FWAdaBound project."
+    study.sections.append(Section("Step times", text, rows))
+    study.settings |= {"networks": list(costs), "device": device}
+    if budget is Budget.PAPER:
+        hours = sum(
+            fw.expected_hours(w, costs[w.full.name][GRADIENT] / 1e3, seeds) for w in workloads
+        )
+        console.print(f"Expect about {hours:,.0f} hours. Stop at any time; the command resumes.")
+        fw.run_paper(study, workloads)
+    elif budget is Budget.REDUCED:
+        fw.run_reduced(study, workloads)
+    study.publish()
+
+
+@app.command()
+def normalized_factor(
+    seeds: arguments.Seeds = 3,
+    data: arguments.Data = None,
+    download: arguments.Download = False,
+    out: arguments.Out = arguments.RESULTS,
+    device: arguments.Device = "cpu",
+) -> None:
+    """Try scale-free forms of the factor on MNIST, CIFAR-10 and Penn Treebank, with tuned rates."""
+    where = Location(data, download)
+    digits, workloads = mnist(where), [WORKLOADS[name](where) for name in ("resnet", "lstm1")]
+    train = cast(Batches, digits.train).head(10_000)
+    digits = replace(digits, train=train, epochs=NARROW_EPOCHS, name="LeNet-5, 10,000 images")
+    study = Study("Reproduce normalized factor", seeds, out, device)
+    run_factor(study, digits, [3e-3, 1e-2, 3e-2], [1e-3, 3e-3, 1e-2])
+    for w in workloads:
+        run_factor(study, w.narrow, w.adam_rates, [3e-3, 1e-2, 3e-2], weight_decay=w.weight_decay)
+    study.publish()
+
+
+@app.command()
+def regret(
+    rounds: Annotated[int, typer.Option(min=80, max=10**6, help="The longest horizon.")] = 8_000,
+    seeds: arguments.Seeds = 3,
+    out: arguments.Out = arguments.RESULTS,
+) -> None:
+    """Both papers' theory: the growth of regret on convex problems, and Reddi's counterexample."""
+    study = Study("Reproduce regret", seeds, out)
+    run_slopes(study, rounds)
+    run_reddi(study, periods=rounds // 10)
+    study.publish()

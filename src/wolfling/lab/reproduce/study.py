@@ -1,0 +1,41 @@
+"""What every reproduction does: gather sections into a report, reusing finished work."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from wolfling.lab.comparison import Comparison, compare
+from wolfling.lab.contenders import Contender
+from wolfling.lab.report import Report, Section
+from wolfling.lab.summary import results_section, search_sections
+from wolfling.lab.task import Task
+
+
+@dataclass
+class Study:
+    """A report in the making."""
+
+    title: str
+    seeds: int
+    out: Path
+    device: str = "cpu"
+    sections: list[Section] = field(default_factory=list)
+    settings: dict[str, Any] = field(default_factory=dict)
+    data: dict[str, Any] = field(default_factory=dict)
+
+    def compare(
+        self, task: Task, contenders: Sequence[Contender], text: str, *, seeds: int | None = None
+    ) -> Comparison:
+        """Run a comparison, and add its results under the task's name."""
+        seeds = seeds or self.seeds
+        comparison = compare(task, contenders, seeds=seeds, out=self.out, device=self.device)
+        self.sections.append(results_section(comparison, task.name, text))
+        self.sections += search_sections(comparison, f"{task.name}: search")
+        self.settings[task.name] = comparison.settings
+        self.data[task.name] = comparison.outcomes
+        return comparison
+
+    def publish(self) -> None:
+        """Save and print the report."""
+        Report(self.title, self.settings, self.sections, self.data).publish(self.out)

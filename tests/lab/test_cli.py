@@ -1,0 +1,67 @@
+"""The command, as a user runs it."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from wolfling.__main__ import main
+
+OWN_TASK = """
+import os, signal, torch
+from wolfling.lab import Batches, Task, runs
+
+def loss(outputs, targets):
+    loss.calls += 1
+    if loss.calls == 60 and "DIE" in os.environ:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return torch.nn.functional.mse_loss(outputs, targets)
+
+def task():
+    loss.calls = 0
+    if "DIE" in os.environ:
+        runs.CHECKPOINT_SECONDS = 0
+    inputs = torch.randn(40, 3)
+    batches = Batches(inputs, inputs.sum(1, keepdim=True), 10, shuffle=True)
+    return Task(lambda: torch.nn.Linear(3, 1), batches, batches, batches, loss, "loss", epochs=4)
+"""
+
+
+def test_compare_learns_digits_on_the_fused_path(results, tmp_path):
+    found = results("compare", "digits", "--epochs", "8", "--seeds", "1", out=tmp_path)
+    rows = found["tables"]["digits"]
+    assert [row["optimizer"] for row in rows] == ["FWAdaBound", "GSAdam", "AdaBound", "Adam"]
+    assert all(row["accuracy"]["mean"] > 80 and row["back end"] == "fused" for row in rows)
+    assert rows[0]["state (bytes)"] == pytest.approx(12 * 50_826, rel=0.01)
+
+
+def test_a_users_task_survives_a_kill(results, tmp_path, monkeypatch):
+    (tmp_path / "own_task.py").write_text(OWN_TASK)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    command = ["compare", "own_task:task", "--seeds", "2", "--optimizers", "FWAdaBound"]
+    environment = os.environ | {"DIE": "1", "OMP_NUM_THREADS": str(torch.get_num_threads())}
+    killed = subprocess.run([sys.executable, "-m", "wolfling", *command], env=environment)
+    assert killed.returncode == -signal.SIGKILL
+    assert sorted(path.suffix for path in tmp_path.glob("results/runs/*")) == [".json", ".pt"]
+
+    resumed, whole = (results(*command, out=tmp_path / out) for out in ("results", "whole"))
+    assert not list(tmp_path.glob("results/runs/*.pt"))
+    for ours, theirs in zip(resumed["data"][0]["runs"], whole["data"][0]["runs"], strict=True):
+        assert (ours["losses"], ours["test"]) == (theirs["losses"], theirs["test"])
+
+
+def test_bad_input_is_one_line_without_a_traceback(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["wolfling", "compare", "mnist", "--data", str(tmp_path)])
+    with pytest.raises(SystemExit, match=r"^wolfling: mnist needs train-images.*--download\.$"):
+        main()
+
+
+def test_without_the_extra_the_command_names_it(monkeypatch):
+    monkeypatch.delitem(sys.modules, "wolfling.lab.cli", raising=False)
+    monkeypatch.setitem(sys.modules, "typer", None)
+    with pytest.raises(SystemExit, match=r"'lab' extra \(typer is missing\)"):
+        main()
