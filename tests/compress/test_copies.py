@@ -1,4 +1,4 @@
-"""What ``prune`` and ``factorize`` share: the copy, BatchNorm statistics and export."""
+"""What `prune` and `factorize` share: the copy, BatchNorm statistics and export."""
 
 import copy
 from functools import partial

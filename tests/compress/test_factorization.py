@@ -1,4 +1,4 @@
-"""``factorize``, against NumPy's SVD."""
+"""`factorize`, against NumPy's SVD."""
 
 import copy
 

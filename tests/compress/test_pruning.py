@@ -1,4 +1,4 @@
-"""``prune``, against ``torch.nn.utils.prune`` and a plain sort."""
+"""`prune`, against `torch.nn.utils.prune` and a plain sort."""
 
 import pytest
 import torch

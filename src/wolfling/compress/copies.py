@@ -21,7 +21,7 @@ def working_copy(model: nn.Module, names: Iterable[str]) -> nn.Module:
 def recompute_batch_norm(model: nn.Module, data: Iterable[Any]) -> None:
     """Replace each BatchNorm layer's running statistics by their means over the batches.
 
-    Unlike ``torch.optim.swa_utils.update_bn``, this keeps dropout off, as it is at inference,
+    Unlike `torch.optim.swa_utils.update_bn`, this keeps dropout off, as it is at inference,
     and a layer that no batch reaches keeps its statistics.
 
     Args:

@@ -29,7 +29,7 @@ def factorize(
 
     Args:
         model: Any module. It is left as it is.
-        rank: The rank of every weight. Give this or ``budget``.
+        rank: The rank of every weight. Give this or `budget`.
         budget: The share of all the model's parameters that may remain, such as 0.1. Each goes
             where it keeps the largest share of a weight's squared norm.
         data: Batches of training data, on which BatchNorm statistics are recomputed.

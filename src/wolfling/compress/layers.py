@@ -29,8 +29,8 @@ class Expand(nn.Module):
 class ThinLayers(nn.Sequential):
     """Two thin layers in place of one.
 
-    It answers for the old layer's ``weight`` and ``bias``, which some parents read directly
-    (``nn.TransformerEncoderLayer`` does at inference).
+    It answers for the old layer's `weight` and `bias`, which some parents read directly
+    (`nn.TransformerEncoderLayer` does at inference).
     """
 
     @property

@@ -28,8 +28,8 @@ def prune(
     Args:
         model: Any module. It is left as it is.
         sparsity: The share of the covered weights to remove, from 0 to 1.
-        by: ``"weight"`` applies one threshold on magnitude to all covered tensors together.
-            ``"filter"`` zeroes that share of each hidden dense or convolutional layer's
+        by: `"weight"` applies one threshold on magnitude to all covered tensors together.
+            `"filter"` zeroes that share of each hidden dense or convolutional layer's
             filters, those of least L2 norm, but keeps at least one and every bias.
         data: Batches of training data, on which BatchNorm statistics are recomputed.
         min_size: Tensors with no more entries than this, or under two dimensions, stay whole.
@@ -51,7 +51,7 @@ def prune(
 
 @torch.no_grad()
 def zero_smallest(weights: Sequence[Tensor], sparsity: float, by: Unit) -> None:
-    """Prune these tensors in place, as ``prune`` does."""
+    """Prune these tensors in place, as `prune` does."""
     if by == "filter":
         for weight in weights:
             count = min(round(sparsity * len(weight)), len(weight) - 1)

@@ -1,7 +1,7 @@
 """A compact file for a pruned model.
 
-It is a safetensors file. ``NAME/values`` holds a tensor's entries, flattened. Where there is a
-``NAME/mask``, a zlib stream of one bit per entry, it holds only the nonzero ones. The metadata
+It is a safetensors file. `NAME/values` holds a tensor's entries, flattened. Where there is a
+`NAME/mask`, a zlib stream of one bit per entry, it holds only the nonzero ones. The metadata
 gives the format's version and each tensor's shape.
 """
 
@@ -40,7 +40,7 @@ def save_pruned(model: nn.Module, path: str | PathLike[str]) -> None:
 
 
 def encode(model: nn.Module) -> bytes:
-    """Return what ``save_pruned`` writes."""
+    """Return what `save_pruned` writes."""
     state, entries = _state(model), {}
     for name, tensor in state.items():
         values = tensor.detach().flatten().cpu()
@@ -56,10 +56,10 @@ def encode(model: nn.Module) -> bytes:
 
 
 def load_pruned(model: Model, path: str | PathLike[str]) -> Model:
-    """Fill a model from a file that ``save_pruned`` wrote, and return it.
+    """Fill a model from a file that `save_pruned` wrote, and return it.
 
     The model must have the architecture of the saved one. If it does not, or the file is
-    damaged, a ``ValueError`` says so and the model is unchanged.
+    damaged, a `ValueError` says so and the model is unchanged.
     """
     state = _state(model)
     try:

@@ -1,0 +1,61 @@
+"""The `wolfling compress` command."""
+
+from dataclasses import replace
+from typing import Annotated
+
+from typer import Option
+
+from wolfling.lab import arguments
+from wolfling.lab.compression import study, summary
+from wolfling.lab.compression.cuts import By
+from wolfling.lab.errors import InputError
+from wolfling.lab.tasks import load_task
+
+
+def compress(
+    task: arguments.TaskName,
+    by: Annotated[By, Option(help="What to remove.")] = "weight",
+    levels: Annotated[
+        str | None,
+        Option(help="The shares to remove, as in 0.9,0.95,0.98.", show_default="three of them"),
+    ] = None,
+    methods: Annotated[
+        str | None,
+        Option(help="Some of wolfling,gradual,sfw,adam; by rank, adamw replaces gradual."),
+    ] = None,
+    rates: Annotated[
+        str, Option(help="Multiples of each method's rate to search, as in 0.5,1,2.")
+    ] = "1",
+    per_level: Annotated[
+        bool, Option("--per-level", help="Train once for each level, as gradual pruning must.")
+    ] = False,
+    epochs: arguments.Epochs = None,
+    seeds: arguments.Seeds = 3,
+    data: arguments.Data = None,
+    download: arguments.Download = False,
+    out: arguments.Out = arguments.RESULTS,
+    device: arguments.Device = "cpu",
+) -> None:
+    """Train a task once, prune or factorize it, and compare with the usual methods."""
+    shares = None if levels is None else _numbers("--levels", levels)
+    multiples = _numbers("--rates", rates)
+    loaded = load_task(task, data, download)
+    result = study.compress(
+        replace(loaded, epochs=epochs or loaded.epochs),
+        by,
+        levels=shares,
+        methods=None if methods is None else [name.strip() for name in methods.split(",")],
+        rates=multiples,
+        per_level=per_level,
+        seeds=seeds,
+        out=out,
+        device=device,
+    )
+    summary.report(result).publish(out)
+
+
+def _numbers(option: str, text: str) -> list[float]:
+    try:
+        return [float(number) for number in text.split(",")]
+    except ValueError as error:
+        raise InputError(f"{option} takes numbers separated by commas, not {text!r}.") from error

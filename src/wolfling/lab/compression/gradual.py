@@ -1,0 +1,43 @@
+"""The strongest common rival: gradual magnitude pruning (Zhu and Gupta 2017)."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from wolfling.compress.coverage import Unit, covered
+from wolfling.compress.pruning import zero_smallest
+
+START, END = 0.1, 0.7
+"""The part of the run over which sparsity rises."""
+
+INTERVAL = 20
+"""The most steps between two cuts."""
+
+
+class GradualPruning(torch.optim.Adam):
+    """Adam that prunes the model further and further, along a cubic, to a final sparsity.
+
+    The zeros themselves are the mask, so a checkpoint needs nothing beyond Adam's state.
+    """
+
+    def __init__(self, model: nn.Module, by: Unit, sparsity: float, steps: int, lr: float) -> None:
+        plan = {"by": by, "sparsity": sparsity, "total": steps, "done": 0}
+        super().__init__([{"params": model.parameters(), **plan}], lr=lr)
+        self._weights = list(covered(model, by).values())
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        plan = self.param_groups[0]
+        plan["done"] = done = plan["done"] + 1
+        progress = (done / plan["total"] - START) / (END - START)
+        masks = [weight.detach().sign().abs_() for weight in self._weights if progress > 0]
+        loss = super().step(closure)
+        for weight, mask in zip(self._weights, masks, strict=False):
+            weight.detach().mul_(mask)
+        last = int(END * plan["total"]) + 1
+        interval = min(INTERVAL, plan["total"] // 20 + 1)
+        if progress > 0 and (done == last or (done < last and done % interval == 0)):
+            sparsity = plan["sparsity"] * (1 - (1 - min(1, progress)) ** 3)
+            zero_smallest(self._weights, sparsity, plan["by"])
+        return loss

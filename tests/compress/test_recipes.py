@@ -1,0 +1,62 @@
+"""`sparse_groups` and `low_rank_groups`."""
+
+from functools import partial
+
+import pytest
+from torch import nn
+
+from wolfling.compress import low_rank_groups, sparse_groups
+
+
+def balls(groups):
+    return {p: group.get("constraint") for group in groups for p in group["params"]}
+
+
+@pytest.mark.parametrize("recipe", [sparse_groups, low_rank_groups])
+def test_each_parameter_is_in_one_group_and_each_ball_applies(build, recipe):
+    model, _ = build()
+    groups = recipe(model, 0.5, lr=0.03, min_size=1100)
+    members = [p for group in groups for p in group["params"]]
+    assert sorted(map(id, members)) == sorted(map(id, model.parameters()))
+    assert all(ball.covers(p) for p, ball in balls(groups).items() if ball)
+    assert [group.get("lr") for group in groups] == [0.03] * (len(groups) - 1) + [None]
+
+
+def test_a_layer_of_16_times_the_size_keeps_4_times_the_weights():
+    model = nn.Sequential(nn.Linear(400, 400), nn.Linear(100, 100), nn.Linear(100, 100))
+    found = balls(sparse_groups(model, 0.9, exclude=[model[2]]))
+    large, small = (found[layer.weight].fraction * layer.weight.numel() for layer in model[:2])
+    assert large == pytest.approx(4 * small)
+    assert large + small < 0.1 * 170_000
+    assert found[model[2].weight] is None
+
+
+def test_by_filter_the_output_layer_is_free():
+    model = nn.Sequential(nn.Linear(40, 40), nn.Linear(40, 40))
+    found = balls(sparse_groups(model, 0.5, by="filter"))
+    assert [type(found[layer.weight]).__name__ for layer in model] == ["GroupKSupport", "NoneType"]
+
+
+def test_a_narrow_layer_is_free_and_the_others_share_the_rest_of_the_budget():
+    model = nn.Sequential(*(nn.Linear(200, width, bias=False) for width in (200, 100, 6)))
+    found = balls(low_rank_groups(model, (1200 + 10 * 700 + 1) / 61_200))
+    assert [found[layer.weight].k(len(layer.weight)) for layer in model[:2]] == [10, 10]
+    assert found[model[2].weight] is None
+
+
+@pytest.mark.parametrize(
+    ("recipe", "message"),
+    [
+        (partial(sparse_groups, sparsity=1), r"sparsity must be a number in \[0, 1\)"),
+        (partial(sparse_groups, sparsity=0.9, lr=-1), "lr must be"),
+        (partial(low_rank_groups, budget=0.01), "is too small"),
+    ],
+)
+def test_bad_options_are_named(recipe, message):
+    with pytest.raises(ValueError, match=message):
+        recipe(nn.Linear(40, 40))
+
+
+def test_parameters_in_place_of_the_model_are_refused():
+    with pytest.raises(TypeError, match=r"must be an nn\.Module, not generator"):
+        sparse_groups(nn.Linear(40, 40).parameters(), 0.9)

@@ -1,0 +1,106 @@
+"""Compression studies, and `wolfling compress`."""
+
+import json
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from wolfling.compress import prune
+from wolfling.lab import evaluate, models, train
+from wolfling.lab.cli import app
+from wolfling.lab.compression import Method, compress, report
+from wolfling.lab.compression.gradual import GradualPruning
+from wolfling.lab.errors import InputError
+
+
+def sgd(model, goal, lr):
+    return torch.optim.SGD(model.parameters(), lr)
+
+
+@pytest.fixture
+def task(toy):
+    return replace(toy, model=partial(models.mlp, 4, 40, 40, 2))
+
+
+@pytest.mark.parametrize("by", ["weight", "filter"])
+def test_gradual_pruning_follows_its_cubic_and_never_regrows(task, by):
+    model, zeros = task.model(), []
+
+    def watch(_):
+        zeros.append(model[3].weight == 0)
+
+    long = replace(task, model=lambda: model, epochs=20)
+    train(long, lambda _: GradualPruning(model, by, 0.8, 100, 1e-2), after_step=watch)
+    shares = [float(zeros[step - 1].float().mean()) for step in (10, 42, 71, 100)]
+    assert shares == pytest.approx([0, 0.8 * (1 - (28 / 60) ** 3), 0.8, 0.8], abs=0.01)
+    assert torch.equal(zeros[41] & zeros[-1], zeros[41])
+
+
+def test_a_point_is_what_training_and_pruning_by_hand_give(task, tmp_path):
+    study = compress(task, levels=[0.99], methods=[Method("SGD", sgd, 0.1)], seeds=2, out=tmp_path)
+    model = train(task, partial(torch.optim.SGD, lr=0.1), seed=1).model
+    dense, point = study.points
+    assert point.seeds[1].test == evaluate(prune(model, 0.99), task, task.test)
+    assert point.seeds[1].file_bytes < dense.seeds[1].file_bytes / 3
+
+
+def test_the_rate_that_validates_best_is_chosen_past_one_that_diverges(task, tmp_path):
+    methods, rates = [Method("SGD", sgd, 1)], [1e-6, 0.5, 1e30]
+    study = compress(task, levels=[0.1], methods=methods, rates=rates, seeds=1, out=tmp_path)
+    assert study.points[1].lr == 0.5
+
+
+def test_a_diverged_method_is_reported_as_such(task, tmp_path):
+    study = compress(task, methods=[Method("SGD", sgd, 1e30)], seeds=1, out=tmp_path)
+    [section] = report(study).sections
+    assert [row["diverged"] for row in section.table] == ["", "1 of 1", "1 of 1", "1 of 1"]
+
+
+@pytest.mark.parametrize(("per_level", "goals"), [(False, {0.9}), (True, {0.5, 0.9})])
+def test_runs_aim_at_the_right_levels_and_are_not_repeated(task, tmp_path, per_level, goals):
+    steps = []
+
+    def counted(model, goal, lr):
+        optimizer = sgd(model, goal, lr)
+        optimizer.register_step_post_hook(lambda *_: steps.append(goal.level))
+        return optimizer
+
+    options = {"levels": [0.9, 0.5], "per_level": per_level, "seeds": 1, "out": tmp_path}
+    study = partial(compress, task, methods=[Method("SGD", counted, 0.1)], **options)
+    first, count = study(), len(steps)
+    assert set(steps) == goals
+    assert study().points == first.points
+    assert len(steps) - count == count - len(goals) * task.epochs * len(task.train)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"levels": [95]}, r"each level must be a number in \(0, 1\)"),
+        ({"levels": []}, "1 to 100 levels"),
+        ({"rates": [-1]}, "each rate must be"),
+        ({"by": "rank", "methods": ["gradual"]}, "method must be one of 'wolfling', 'adamw'"),
+        ({"methods": ["adam", "adam"]}, "each of them once"),
+        ({"by": "rank", "levels": [0.99]}, "is too small"),
+        ({"seeds": 0}, "seeds must be"),
+    ],
+)
+def test_bad_settings_are_refused_before_training(task, tmp_path, options, message):
+    with pytest.raises(InputError, match=message):
+        compress(task, out=tmp_path, **options)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("by", "level"), [("weight", "0.98"), ("filter", "0.8"), ("rank", "0.9")])
+def test_on_digits_training_in_the_ball_beats_cutting_adam(tmp_path, by, level):
+    command = f"compress digits --by {by} --levels {level} --epochs 8 --seeds 1 --out".split()
+    outcome = CliRunner().invoke(app, [*command, str(tmp_path)], catch_exceptions=False)
+    [folder] = tmp_path.glob("compress-*")
+    dense, ours, *_, adam = json.loads((folder / "results.json").read_bytes())["tables"]["digits"]
+    assert ours["accuracy"]["mean"] > max(80, adam["accuracy"]["mean"] + 10)
+    assert ours["file (bytes)"] < dense["file (bytes)"] / 4
+    assert ours["method"] in outcome.output
+    assert (folder / "1-digits.png").read_bytes().startswith(b"\x89PNG")
