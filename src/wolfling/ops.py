@@ -109,28 +109,29 @@ def from_bits(bits: Value) -> Value:
 
 @primitive
 def dot(x: Value, y: Value) -> Value:
-    """The inner product, in double precision so that squares neither vanish nor overflow."""
-    return (wide(x) * wide(y)).sum()
+    return (x * y).sum()
 
 
 @primitive
 def peak(x: Value) -> Value:
-    """The largest entry."""
-    return x.max()
+    """Return the largest entry, and how many entries equal it."""
+    largest = x.max()
+    return largest, (x == largest).sum().to(x.dtype)
 
 
 @primitive
 def cut(x: Value, fraction: float) -> Value:
-    """Find the k largest magnitudes, as `(threshold, share, k)`.
+    """Find the k largest magnitudes, as `(threshold, share, k, their sum of squares)`.
 
     They are those above the threshold and a `share` of each that equals it. Sharing among ties
     keeps the choice independent of the order of the entries.
     """
     magnitudes = x.abs().flatten()
     k = count_of(fraction, len(magnitudes))
-    threshold = magnitudes.kthvalue(len(magnitudes) - k + 1).values
-    share = wide(k - (magnitudes > threshold).sum()) / (magnitudes == threshold).sum()
-    return threshold, share, k
+    largest = magnitudes.topk(k, sorted=False).values
+    threshold = largest.min()
+    share = (largest == threshold).sum().to(x.dtype) / (magnitudes == threshold).sum()
+    return threshold, share, k, dot(largest, largest)
 
 
 def whole(function: Callable[..., Tensor], *args: Value) -> Value:

@@ -10,13 +10,15 @@ from dataclasses import dataclass
 
 import torch
 
-from wolfling.ops import Value, from_bits, maximum, to_bits, where
+from wolfling.ops import Value, from_bits, maximum, minimum, to_bits, where
 
 BLOCK = 256
 """How many int8 codes share one scale."""
 
 _ONE = 0x3F800000
 _SIGN = -0x80000000
+_GOLDEN = -0x61C88647
+_QUIET_NAN = 0x7FC00000
 _EXPONENT = 0x7F800000
 _CODE_SHIFT = 20  # An int8 code keeps 3 of float32's 23 mantissa bits.
 _SIGNED_NAN, _SQUARE_INFINITY = -128, 255
@@ -39,16 +41,16 @@ class Format:
     scale: Callable[[Value], Value] | None = None
 
 
-def noise(index: Value, step: Value, stream: Value) -> Value:
+def noise(index: Value, step: Value) -> Value:
     """Rounding bits from counters alone, so that replicas and thread counts agree.
 
     The golden-ratio stride spreads them evenly over a tensor. The offset is a hash (MurmurHash3's
     finaliser), which makes each entry's noise uniform and independent from step to step.
     """
-    key = step + stream * 0x3C6EF372
+    key = step * _GOLDEN
     for shift, multiplier in ((16, -0x7A143595), (13, -0x3D4D51CB)):
         key = (key ^ _top(key, 32 - shift)) * multiplier
-    return index * -0x61C88647 + (key ^ _top(key, 16))
+    return index * _GOLDEN + (key ^ _top(key, 16))
 
 
 def finite_magnitude(value: Value) -> Value:
@@ -62,16 +64,17 @@ def _top(bits: Value, count: int) -> Value:
 
 def _shorten(value: Value, noise: Value, dropped: int) -> Value:
     """Drop mantissa bits, rounding away from zero with the probability that they make up."""
-    return from_bits((to_bits(value) + _top(noise, dropped)) & -(1 << dropped))
+    bits = minimum(to_bits(value), _QUIET_NAN)  # The largest NaNs would carry into the sign.
+    return from_bits((bits + _top(noise, dropped)) & -(1 << dropped))
 
 
 def _to_bfloat16(value: Value, noise: Value) -> Value:
-    return _shorten(where(value == value, value, math.nan), noise, 16)
+    return _shorten(value, noise, 16)
 
 
 def _to_float16(value: Value, noise: Value) -> Value:
     # Lifting the subnormal values into the lowest binade gives them the same even spacing.
-    magnitude = from_bits(to_bits(where(value == value, value, math.nan)) & ~_SIGN)
+    magnitude = abs(value)
     lift = where(magnitude < 2.0**-14, 2.0**-14, 0.0)
     rounded = _shorten(magnitude + lift, noise, 13) - lift
     return from_bits(to_bits(rounded) | (to_bits(value) & _SIGN))

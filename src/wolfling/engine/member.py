@@ -1,14 +1,17 @@
 """One parameter's part in a step: the checks on it, and its entry into its set."""
 
 import zlib
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from wolfling.engine import storage
 from wolfling.engine.formats import working_dtype
-from wolfling.engine.program import trace
+from wolfling.engine.program import Program, Source, trace
 from wolfling.engine.recipe import Recipe
+from wolfling.engine.update import update
+from wolfling.sets import Box
 from wolfling.sets.registry import to_text
 
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -31,13 +34,19 @@ class Member:
         try:
             self._check(recipe)
             storage.check(state, param, recipe.slots)
-            self.program = trace(recipe.for_tensor(self.weight), self.weight.dtype)
+            self.program = trace(update, recipe.for_tensor(self.weight), self.weight.dtype)
         except ValueError as error:
             raise RefusedError(param, str(error)) from None
 
+    @property
+    def grad(self) -> Tensor:
+        return cast(Tensor, self.param.grad)
+
+    def traced(self, source: Source) -> Program:
+        return trace(source, self.program.recipe, self.program.dtype)
+
     def _check(self, recipe: Recipe) -> None:
-        param, grad = self.param, self.param.grad
-        assert grad is not None
+        param, grad = self.param, self.grad
         if self.weight.dtype not in _DTYPES or param.layout != torch.strided:
             raise ValueError(f"it is {param.dtype} in {param.layout}, not dense floating point")
         if grad.layout != torch.strided and not recipe.rule.takes_sparse:
@@ -66,10 +75,11 @@ class Member:
         """Fit the set and bring the weights inside it. What that removes is dropped."""
         constraint, small = self.program.recipe.constraint, self.program.formats.get("weight")
         assert constraint
+        # A box rounds its bounds to the weights' own dtype.
         x = (
-            self.weight.to(working_dtype(self.weight.dtype))
-            if self.program.recipe.has_oracle
-            else self.weight
+            self.weight
+            if isinstance(constraint, Box)
+            else self.weight.to(working_dtype(self.weight.dtype))
         )
         inside, sizes = constraint.enter(x)
         storage.write({"weight": self.weight}, "weight", inside, small)

@@ -14,7 +14,7 @@ from torch.fx import Node
 from wolfling.engine.program import REDUCTIONS, Program, is_barrier, is_call, is_field
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Pass:
     """One sweep over the weights. A place is the name of a stored tensor or of scratch memory.
 

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from wolfling.engine import storage
 from wolfling.engine.formats import working_dtype
+from wolfling.engine.member import Member
 from wolfling.engine.program import Program, resolution_of
-from wolfling.engine.update import update
 from wolfling.ops import Value
 from wolfling.rules.base import State
 
@@ -48,14 +47,12 @@ class _TensorState(State):
                 storage.write(self.stored, name, value, self.program.formats.get(name))
 
 
-def step(
-    program: Program, param: Tensor, grad: Tensor, state: storage.Stored, values: Sequence[float]
-) -> None:
-    """Step one tensor. Nothing is stored until all is computed."""
-    if grad.layout != torch.strided:
-        grad = grad.to_dense()
-    current = _TensorState(program, state | {"weight": param, "grad": grad})
+def run(program: Program, member: Member, values: Sequence[float]) -> Value:
+    """Run a program on one tensor, and return its answer. Nothing is stored until the end."""
+    tensors = {"weight": member.param, "grad": member.grad.to_dense()}
+    current = _TensorState(program, member.state | tensors)
     if "step" in program.slots:
         _ = current.t
-    update(program.recipe, program.dtype, current, program.recipe.options(values))
+    answer = program.source(program.recipe, program.dtype, current, program.recipe.options(values))
     current.commit()
+    return answer

@@ -9,18 +9,21 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain
 from operator import is_
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
 from wolfling.engine import plain, storage
+from wolfling.engine.cpu.kernel import compile_program
 from wolfling.engine.cpu.launch import Launch, can_address
 from wolfling.engine.member import Member, RefusedError
-from wolfling.engine.program import Program
+from wolfling.engine.program import Program, Source
 from wolfling.engine.recipe import Recipe
+from wolfling.engine.update import rest, screen, update
 
-_address = Tensor.data_ptr
+_address: Any = Tensor.data_ptr
 
 
 class Plan:
@@ -35,95 +38,64 @@ class Plan:
         recipe: Recipe,
         params: list[Tensor],
         states: list[storage.Stored],
-        values: Sequence[float],
+        values: list[float],
     ) -> None:
         self.recipe, self.params, self.states = recipe, params, states
-        self.members = [Member(recipe, *pair) for pair in zip(params, states, strict=True)]
+        members = [Member(recipe, *pair) for pair in zip(params, states, strict=True)]
         options = recipe.options(values)
-        for member in self.members:
+        for member in members:
             storage.conform(member.state, member.param, member.program, options)
-        self.outside = [member for member in self.members if member.is_outside]
-        self.coupled = [member for member in self.members if member.program.recipe.has_oracle]
+        self.outside = [member for member in members if member.is_outside]
         self.lr = recipe.variables.index("lr")
 
-        fusable = [m for m in self.members if recipe.backend == "auto" and can_address(m)]
+        fusable = [member for member in members if recipe.backend == "auto" and can_address(member)]
         self.overlapping = _overlapping(fusable)
         by_program: dict[Program, list[Member]] = defaultdict(list)
         for member in fusable:
             if member not in self.overlapping:
                 by_program[member.program].append(member)
-        self.launches = [
-            (Launch(program, members), len(members)) for program, members in by_program.items()
-        ]
-        fused = dict.fromkeys(chain.from_iterable(by_program.values()))
-        self.plain = [member for member in self.members if member not in fused]
+        self.fused = list(map(_Fused, by_program.values()))
+        fused = set(chain.from_iterable(by_program.values()))
+        self.plain = [member for member in members if member not in fused]
         self.backends = {name for name, used in (("fused", fused), ("torch", self.plain)) if used}
-
-        self.fused = [member.param for member in fused]
-        self.addressed = self.fused + [
-            value
-            for member in fused
-            for value in member.state.values()
-            if isinstance(value, Tensor)
-        ]
-        self.addresses = list(map(_address, self.addressed))
-        grads = [param.grad for param in self.fused]
-        self.guards = TensorGuards(
-            *self.addressed, *grads, dynamic_dims_sizes=None, dynamic_dims_strides=None
-        )
-        self.grad_addresses = list(map(_address, grads))
         self.entries = self._entries()
 
     def holds(self, recipe: Recipe, params: list[Tensor], states: list[storage.Stored]) -> bool:
         """Tell whether this plan fits the next step, and if so take up its gradients."""
-        if not (
+        return (
             recipe is self.recipe
             and _same(params, self.params)
             and _same(states, self.states)
             and _same(self._entries(), self.entries)
-        ):
-            return False
-        grads = [param.grad for param in self.fused]
-        if not self.guards.check(*self.addressed, *grads):
-            return False
-        freed = self.grad_addresses.count(0)
-        self.grad_addresses = list(map(_address, grads))
-        return (
-            self.grad_addresses.count(0) == freed
-            and list(map(_address, self.addressed)) == self.addresses
+            and all(map(_Fused.holds, self.fused))
             and all(map(self._stays_plain, self.plain))
         )
 
-    def check(self, values: Sequence[float]) -> None:
+    def check(self, values: list[float]) -> None:
         """Refuse numbers that a set would spread over a whole tensor, before anything changes."""
-        suspects = [(member, member.param.grad, "gradient holds") for member in self.coupled]
-        if self.outside and values[self.lr]:
-            suspects += [(member, member.weight, "weights hold") for member in self.outside]
-        if not suspects:
+        if self.recipe.constraint is None:
             return
-        squares = [_sum_of_squares(tensor) for _, tensor, _ in suspects]
-        on_host = torch.stack([square.to(squares[0].device) for square in squares]).tolist()
-        for (member, _, what), square in zip(suspects, on_host, strict=True):
-            if not math.isfinite(square):
-                name = type(member.program.recipe.constraint).__name__
-                raise RefusedError(
-                    member.param,
-                    f"its {what} NaN, infinity or values too large to square, which {name} would "
-                    "spread over the tensor",
-                )
+        for member in self.outside if values[self.lr] else ():
+            if not member.weight.isfinite().all():
+                raise RefusedError(member.param, "its weights hold NaN or infinity")
+        for lot in self.fused:
+            if not lot.members[0].program.separable:
+                _require_finite(lot.members, lot.run(screen, values).answers())
+        if coupled := [member for member in self.plain if not member.program.separable]:
+            squares = [plain.run(member.traced(screen), member, values) for member in coupled]
+            _require_finite(coupled, torch.stack([s.to(squares[0]) for s in squares]).tolist())
 
-    def run(self, values: Sequence[float]) -> None:
-        if self.outside and values[self.lr]:
+    def run(self, values: list[float]) -> None:
+        source = update if values[self.lr] else rest
+        if self.outside and source is update:
             for member in self.outside:
                 member.enter()
             self.outside, self.entries = [], self._entries()
-        start = 0
-        for launch, count in self.launches:
-            launch.run(self.grad_addresses[start : (start := start + count)], values)
-        torch.autograd.graph.increment_version(self.fused)
+        for lot in self.fused:
+            lot.run(source, values)
         for member in self.plain:
-            assert member.param.grad is not None
-            plain.step(member.program, member.param, member.param.grad, member.state, values)
+            plain.run(member.traced(source), member, values)
+        torch.autograd.graph.increment_version(self.params)
 
     def _entries(self) -> list[object]:
         return list(chain.from_iterable(map(dict.values, self.states)))
@@ -139,8 +111,54 @@ class Plan:
         )
 
 
+class _Fused:
+    """Tensors that share a kernel, and the proof that the addresses it holds are still theirs."""
+
+    def __init__(self, members: list[Member]) -> None:
+        self.members, self.params = members, [member.param for member in members]
+        state = [value for member in members for value in member.state.values()]
+        self.tensors = self.params + [value for value in state if isinstance(value, Tensor)]
+        self.addresses = list(map(_address, self.tensors))
+        grads = [member.grad for member in members]
+        self.grad_addresses = list(map(_address, grads))
+        # What torch.compile checks its inputs with: type, dtype, device, sizes and strides.
+        guards: Any = TensorGuards
+        self.guards = guards(
+            *self.tensors, *grads, dynamic_dims_sizes=None, dynamic_dims_strides=None
+        )
+        self.launches: dict[Source, Launch] = {update: Launch(members[0].program, members)}
+        compile_program(members[0].traced(rest))  # Now, so that no schedule stalls on reaching 0.
+
+    def holds(self) -> bool:
+        grads = [param.grad for param in self.params]
+        if not self.guards.check(*self.tensors, *grads):
+            return False
+        empty = self.grad_addresses.count(0)
+        self.grad_addresses = list(map(_address, grads))
+        return (
+            self.grad_addresses.count(0) == empty
+            and list(map(_address, self.tensors)) == self.addresses
+        )
+
+    def run(self, source: Source, values: list[float]) -> Launch:
+        if source not in self.launches:
+            self.launches[source] = Launch(self.members[0].traced(source), self.members)
+        self.launches[source].run(self.grad_addresses, values)
+        return self.launches[source]
+
+
 def _same(one: Sequence[object], other: Sequence[object]) -> bool:
     return len(one) == len(other) and all(map(is_, one, other))
+
+
+def _require_finite(members: list[Member], squares: list[float]) -> None:
+    for member, square in zip(members, squares, strict=True):
+        if not math.isfinite(square):
+            raise RefusedError(
+                member.param,
+                "its gradient holds NaN, infinity or values too large to square, which "
+                f"{type(member.program.recipe.constraint).__name__} would spread over the tensor",
+            )
 
 
 def _overlapping(members: list[Member]) -> set[Member]:
@@ -153,11 +171,3 @@ def _overlapping(members: list[Member]) -> set[Member]:
         if start + member.weight.nbytes > reach:
             reach, furthest = start + member.weight.nbytes, member
     return found
-
-
-def _sum_of_squares(tensor: Tensor) -> Tensor:
-    if tensor.layout != torch.strided:
-        tensor = tensor.to_dense()
-    flat = storage.in_order(tensor := storage.real(tensor), storage.memory_order(tensor)).flatten()
-    flat = flat if flat.itemsize > 2 else flat.float()
-    return flat.dot(flat)

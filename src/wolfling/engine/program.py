@@ -1,9 +1,10 @@
 """Traces a step into a graph, which tells what state it needs and is what kernels are made from."""
 
 import operator
-import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from typing import TypeAlias
 
 import torch
 from torch.fx import Graph, Node, Proxy
@@ -12,11 +13,12 @@ from torch.fx.proxy import GraphAppendingTracer
 from wolfling import ops
 from wolfling.engine.formats import Format, format_of
 from wolfling.engine.recipe import Recipe
-from wolfling.engine.update import update
 from wolfling.ops import Value
-from wolfling.rules.base import Slot, State
+from wolfling.rules.base import Options, Slot, State
 
 REDUCTIONS = (ops.dot, ops.peak)
+
+Source: TypeAlias = Callable[[Recipe, torch.dtype, State, Options], Value]
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,24 +26,28 @@ class Program:
     """The step of one recipe on weights of one dtype.
 
     Attributes:
+        source: The function that was traced.
+        answer: What it returned, if anything.
         inputs: The graph's placeholders: the weights, gradient, count, state and options.
         assignments: Each value given to the weights or the state, in order.
         slots: The entries of the state that the step uses.
         formats: The format of each tensor, weights included, that is rounded when stored.
     """
 
+    source: Source
     recipe: Recipe
     dtype: torch.dtype
     graph: Graph
+    answer: Node | None
     inputs: dict[str, Node]
     assignments: list[tuple[str, Node]]
     slots: dict[str, Slot]
     formats: dict[str, Format]
 
-    @property
+    @cached_property
     def separable(self) -> bool:
-        """Whether each weight's step depends on that weight alone."""
-        return not any(map(is_barrier, self.graph.nodes))
+        """Whether all that it stores for a weight depends on that weight alone."""
+        return not (self.assignments and any(map(is_barrier, self.graph.nodes)))
 
 
 def is_field(node: Node) -> bool:
@@ -57,11 +63,6 @@ def is_call(node: Node) -> bool:
 def is_barrier(node: Node) -> bool:
     """Whether `node` must wait for every entry of its arguments."""
     return is_call(node) or node.target in REDUCTIONS
-
-
-def stream_of(name: str) -> int:
-    """The stream of rounding noise that belongs to a stored tensor."""
-    return zlib.crc32(name.encode()) >> 1
 
 
 class Tracer(GraphAppendingTracer):
@@ -103,18 +104,21 @@ def resolution_of(recipe: Recipe) -> float:
 
 
 @lru_cache(maxsize=1024)
-def trace(recipe: Recipe, dtype: torch.dtype) -> Program:
+def trace(source: Source, recipe: Recipe, dtype: torch.dtype) -> Program:
     """Record the step. A combination of options that cannot be right raises `ValueError`."""
     tracer = Tracer(Graph())
     state = _TracedState(tracer, recipe)
-    update(recipe, dtype, state, recipe.options(map(tracer.placeholder, recipe.variables)))
+    returned = source(
+        recipe, dtype, state, recipe.options(map(tracer.placeholder, recipe.variables))
+    )
+    answer = None if returned is None else returned.node
 
     kinds = {name: slot.kind for name, slot in recipe.slots.items() if name in state.values}
     stored = {n: format_of(recipe.state_dtype, k) for n, k in kinds.items() if k != "scalar"}
     formats = {
         name: small for name, small in (stored | {"weight": format_of(dtype)}).items() if small
     }
-    if formats:
+    if formats.keys() & dict(state.assignments):
         _ = state.t  # The rounding noise needs a counter.
 
     graph = tracer.graph
@@ -125,7 +129,7 @@ def trace(recipe: Recipe, dtype: torch.dtype) -> Program:
         elif node.op != "placeholder":
             selects = node.target is operator.getitem
             node.meta["field"] = not selects and any(map(is_field, node.all_input_nodes))
-    graph.output([node for _, node in state.assignments]).meta["field"] = False
+    graph.output([answer, *(node for _, node in state.assignments)]).meta["field"] = False
     graph.eliminate_dead_code()
     slots = {name: slot for name, slot in recipe.slots.items() if name in state.values}
-    return Program(recipe, dtype, graph, inputs, state.assignments, slots, formats)
+    return Program(source, recipe, dtype, graph, answer, inputs, state.assignments, slots, formats)

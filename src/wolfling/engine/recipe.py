@@ -11,7 +11,7 @@ from torch import Tensor
 from wolfling.ops import Value
 from wolfling.rules.base import SCALAR, SIGNED, Options, Rule, Slot
 from wolfling.rules.sensitivity import GradientSensitive
-from wolfling.sets import Box, ConvexSet
+from wolfling.sets import ConvexSet
 
 SIZES = ("radius", "next_radius", "last_radius", "taper")
 """The entries of the state that a set fills when it is fitted to a tensor."""
@@ -53,8 +53,3 @@ class Recipe:
     def for_tensor(self, weight: Tensor) -> Self:
         """Return this recipe, less its constraint if that does not apply to `weight`."""
         return self if not self.constraint or self.constraint.covers(weight) else self.unconstrained
-
-    @property
-    def has_oracle(self) -> bool:
-        """Whether the set couples a tensor's entries, so that one NaN would spread to all."""
-        return self.constraint is not None and not isinstance(self.constraint, Box)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from wolfling.engine.formats import BLOCK, Format, finite_magnitude, format_of, noise, working_dtype
-from wolfling.engine.program import Program, stream_of
+from wolfling.engine.program import Program
 from wolfling.rules.base import Options, Slot
 
 Stored: TypeAlias = dict[str, Any]
@@ -63,14 +63,14 @@ def write(state: Stored, name: str, value: Tensor, small: Format | None) -> None
     if small:
         order = memory_order(target)
         index = torch.arange(target.numel(), dtype=torch.int32, device=target.device)
-        step, stream = index.new_tensor([int(state.get("step", 0)) % 2**31, stream_of(name)])
+        step = index.new_tensor(int(state.get("step", 0)) % 2**31)
         value = in_order(value.float().view_as(target), order).flatten()
         scales = []
         if small.scale:
             magnitudes = pad(finite_magnitude(value), (0, -len(value) % BLOCK))
             state[f"{name}_scale"].copy_(small.scale(magnitudes.view(-1, BLOCK).amax(1)))
             scales.append(state[f"{name}_scale"].repeat_interleave(BLOCK)[: len(value)])
-        value = _spread(small.encode(value, noise(index, step, stream), *scales), target, order)
+        value = _spread(small.encode(value, noise(index, step), *scales), target, order)
     target.copy_(value.view_as(target))
 
 

@@ -16,22 +16,31 @@ MOST_OWED = 4
 
 
 def update(recipe: Recipe, dtype: torch.dtype, s: State, o: Options) -> None:
-    """Advance `s`, which holds the weights, of type `dtype`, and their gradient beside the state.
-
-    Each assignment to the weights is guarded by `lr`, so that they stay bit-identical at 0.
-    """
+    """Advance `s`, which holds the gradient and the weights, of type `dtype`, beside the state."""
     move = propose(recipe, s, o)
     constraint = recipe.constraint
     if constraint is None:
-        s["weight"] = where(o.lr > 0, s["weight"] + move.delta, s["weight"])
+        s["weight"] = s["weight"] + move.delta
     elif move.stride and recipe.method != "project":
-        classic_step(constraint, dtype, move, s, o)
+        classic_step(constraint, dtype, move, s)
     elif isinstance(constraint, Box):
-        box_step(constraint, dtype, Move(move.delta) if recipe.method == "project" else move, s, o)
+        box_step(constraint, dtype, Move(move.delta) if recipe.method == "project" else move, s)
     else:
         if (recipe.metric or constraint.metric) == "euclidean":
             move = replace(move, preconditioner=None)
-        (projected_step if recipe.method == "project" else ball_step)(constraint, move, s, o)
+        (projected_step if recipe.method == "project" else ball_step)(constraint, move, s)
+
+
+def rest(recipe: Recipe, dtype: torch.dtype, s: State, o: Options) -> None:
+    """The step at `lr=0`: the rule's state advances, and the weights are not even written."""
+    move = propose(recipe, s, o)
+    if move.limit and recipe.constraint and recipe.method != "project":
+        move.limit(isinstance(recipe.constraint, Box))
+
+
+def screen(recipe: Recipe, dtype: torch.dtype, s: State, o: Options) -> Value:
+    """Return a number that is finite only if the gradient is, and its square too."""
+    return dot(s["grad"], s["grad"])
 
 
 def propose(recipe: Recipe, s: State, o: Options) -> Move:
@@ -50,29 +59,31 @@ def propose(recipe: Recipe, s: State, o: Options) -> Move:
     return move
 
 
-def box_step(box: Box, dtype: torch.dtype, move: Move, s: State, o: Options) -> None:
+def box_step(box: Box, dtype: torch.dtype, move: Move, s: State) -> None:
     """The Frank-Wolfe step for each weight on its own. With no limit, it is a projection."""
     x, step = s["weight"], move.delta
     low, high = box_bounds(box, dtype, s, needs_corners=not move.safeguards)
     if move.limit:
         limit, owed = move.limit(True), s["owed"] + move.delta
         if move.safeguards:
-            owed = clamp(owed, low - x, high - x)
-            step = clamp(owed, limit * (low - x), limit * (high - x))
+            down, up = low - x, high - x
+            owed = clamp(owed, down, up)
+            step = clamp(owed, limit * down, limit * up)
         else:
             step = limit * (corner(owed, x, low, high) - x)
-        s["owed"] = where(o.lr > 0, owed - step, s["owed"])
-    s["weight"] = where(o.lr > 0, clamp(x + step, low, high) + poison(s), x)
+        s["owed"] = owed - step
+    # The last term is NaN where the gradient is not finite, which the clamp must not hide.
+    s["weight"] = clamp(x + step, low, high) + 0.0 * s["grad"]
 
 
-def ball_step(ball: ConvexSet, move: Move, s: State, o: Options) -> None:
+def ball_step(ball: ConvexSet, move: Move, s: State) -> None:
     """Pay off the move still owed with one step towards the vertex that it points at."""
 
     def weigh(vector: Value) -> Value:
         return vector if move.preconditioner is None else move.preconditioner * vector
 
     x, owed = s["weight"], s["owed"] + move.delta
-    radius, kept = tighten(ball, s, o)
+    radius, kept = tighten(ball, s)
     if kept is not None:  # What the smaller ball cuts off is owed, so the largest weights return.
         x, owed = kept * x, owed + (1 - kept) * x
     s["owed"] = owed
@@ -82,34 +93,29 @@ def ball_step(ball: ConvexSet, move: Move, s: State, o: Options) -> None:
     size = move.limit(False) if move.limit else 1.0
     if move.safeguards:
         bound = minimum(ratio(MOST_OWED * norm(vertex), norm(owed)), 1.0)
-        size = minimum(ratio(bound * dot(pull, path), dot(weigh(path), path)), size)
-        moves = where(size > 0, o.lr, 0.0 * size) > 0
-        owed = where(o.lr > 0, bound, 1.0) * owed
+        best = ratio(bound * dot(pull, path), dot(weigh(path), path))
+        size, owed = where(best > 0, minimum(best, size), 0.0), bound * owed
     else:
-        moves = o.lr * norm(owed) > 0
-    s["weight"] = where(moves, x + size * path, x)
-    s["owed"] = where(moves, owed - size * path, owed)
+        size = where(norm(owed) > 0, size, 0.0)
+    s["weight"], s["owed"] = x + size * path, owed - size * path
 
 
-def classic_step(
-    constraint: ConvexSet, dtype: torch.dtype, move: Move, s: State, o: Options
-) -> None:
+def classic_step(constraint: ConvexSet, dtype: torch.dtype, move: Move, s: State) -> None:
     """Step towards the vertex that the move points at, and owe nothing."""
     assert move.stride
     x, length = s["weight"], norm(move.delta)
     if isinstance(constraint, Box):
         low, high = box_bounds(constraint, dtype, s, needs_corners=True)
         path = corner(move.delta, x, low, high) - x
-        moved = clamp(x + move.stride(length, norm(path)) * path, low, high)
     else:
-        radius, kept = tighten(constraint, s, o)
+        radius, kept = tighten(constraint, s)
         x = x if kept is None else kept * x
         path = radius * constraint.vertex(move.delta, s["warm_start"]) - x
-        moved = x + move.stride(length, norm(path)) * path
-    s["weight"] = where(length > 0, moved, x)
+    x = x + where(length > 0, move.stride(length, norm(path)), 0.0) * path
+    s["weight"] = clamp(x, low, high) if isinstance(constraint, Box) else x
 
 
-def projected_step(constraint: ConvexSet, move: Move, s: State, o: Options) -> None:
+def projected_step(constraint: ConvexSet, move: Move, s: State) -> None:
     name = type(constraint).__name__
     weights = () if move.preconditioner is None else (move.preconditioner,)
     if type(constraint).project is ConvexSet.project:
@@ -120,21 +126,19 @@ def projected_step(constraint: ConvexSet, move: Move, s: State, o: Options) -> N
             "wrong point: use method='frank-wolfe', or accept that with metric='euclidean'"
         )
 
-    def project(x: Tensor, radius: Value, lr: float, *weights: Tensor) -> Tensor:
-        return constraint.with_radius(float(radius)).project(x, *weights) if lr else x
+    def project(x: Tensor, radius: Value, *weights: Tensor) -> Tensor:
+        return constraint.with_radius(float(radius)).project(x, *weights)
 
-    s["weight"] = where(o.lr > 0, s["weight"] + move.delta, s["weight"])
-    s["weight"] = whole(project, s["weight"], tighten(constraint, s, o)[0], o.lr, *weights)
+    s["weight"] = whole(project, s["weight"] + move.delta, tighten(constraint, s)[0], *weights)
 
 
-def tighten(constraint: ConvexSet, s: State, o: Options) -> tuple[Value, Value | None]:
+def tighten(constraint: ConvexSet, s: State) -> tuple[Value, Value | None]:
     """Return this step's radius and, if it ramps down, its ratio to the last step's."""
     if not (isinstance(constraint, Ball) and constraint.tightens):
         return s["radius"], None
-    before, upcoming = s["radius"], s["next_radius"]
-    s["radius"] = radius = where(o.lr > 0, upcoming, before)
-    s["next_radius"] = where(o.lr > 0, maximum(s["taper"] * radius, s["last_radius"]), upcoming)
-    return radius, where(radius < before, ratio(radius, before), 1.0)
+    before, s["radius"] = s["radius"], s["next_radius"]
+    s["next_radius"] = maximum(s["taper"] * s["radius"], s["last_radius"])
+    return s["radius"], s["radius"] / before
 
 
 def box_bounds(box: Box, dtype: torch.dtype, s: State, needs_corners: bool) -> tuple[Value, Value]:
@@ -147,8 +151,3 @@ def box_bounds(box: Box, dtype: torch.dtype, s: State, needs_corners: bool) -> t
 
 def corner(pull: Value, x: Value, low: Value, high: Value) -> Value:
     return where(pull > 0, high, where(pull < 0, low, x))
-
-
-def poison(s: State) -> Value:
-    """NaN where the gradient is not finite and 0 elsewhere, so that a clamp cannot hide it."""
-    return 0.0 * s["grad"]

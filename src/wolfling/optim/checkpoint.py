@@ -36,7 +36,7 @@ def merge_group(live: Group, saved: Group, is_counterpart: Callable[[Group], boo
 
 def copy_state(saved: dict[str, Any], param: Tensor, recipe: Recipe) -> storage.Stored:
     """Return a checked copy of one parameter's state, with its dtypes and bytes as they were."""
-    state = {}
+    state: storage.Stored = {}
     for name, value in saved.items():
         if isinstance(value, Tensor):
             state[name] = value.detach().to(param.device if value.ndim else "cpu", copy=True)

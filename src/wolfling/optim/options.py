@@ -10,6 +10,7 @@ import torch
 
 from wolfling.engine.program import trace
 from wolfling.engine.recipe import Recipe
+from wolfling.engine.update import update
 from wolfling.ranges import BELOW_ONE, NON_NEGATIVE, POSITIVE, UNIT, Range, check_choice
 from wolfling.rules.base import Rule
 from wolfling.rules.sensitivity import GradientSensitive
@@ -166,7 +167,7 @@ class Reader:
             constraint=constraint and from_text(constraint),
             state_dtype=None if state_dtype == "float32" else getattr(torch, state_dtype),
         )
-        trace(recipe, torch.float32)  # This refuses the combinations that cannot be right.
+        trace(update, recipe, torch.float32)  # This refuses the combinations that cannot be right.
         return recipe
 
 

@@ -139,8 +139,8 @@ class VertexOracle(ConvexSet):
 
 
 def unit_length(x: Value, length: Value) -> Value:
-    """Divide `x` by its `length`, or give 0 if that is too small for float32 to invert."""
-    return x * ops.where(length > 1e-30, ops.ratio(1.0, length), 0.0)
+    """Divide `x` by its `length`, or give 0 if that is too small to square in float32."""
+    return x * ops.where(length > 1e-17, ops.ratio(1.0, length), 0.0)
 
 
 def typical_bound(x: Tensor) -> float:
@@ -150,7 +150,7 @@ def typical_bound(x: Tensor) -> float:
 
 def l2_size(x: Tensor) -> float:
     """The L2 norm, but no less than a freshly initialised layer's."""
-    return max(float(ops.norm(x)), typical_bound(x) * math.sqrt(x.numel() / 3))
+    return max(float(ops.norm(ops.wide(x))), typical_bound(x) * math.sqrt(x.numel() / 3))
 
 
 def tolerance(dtype: torch.dtype) -> float:

@@ -34,8 +34,8 @@ class L1Ball(VertexOracle, Ball):
         return lp_size(self, x, 1)
 
     def vertex(self, pull: Value, warm: Value = None) -> Value:
-        largest = ops.where(abs(pull) == ops.peak(abs(pull)), ops.sign(pull), 0.0)
-        return unit_length(largest, ops.dot(largest, largest))
+        peak = ops.peak(abs(pull))
+        return ops.where(abs(pull) == peak[0], unit_length(pull, peak[0] * peak[1]), 0.0)
 
     def project(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
         if self.norm(x) <= self.absolute_radius():
@@ -51,7 +51,7 @@ class L2Ball(VertexOracle, Ball):
     weighted_projection: ClassVar[bool] = True
 
     def norm(self, x: Tensor) -> Tensor:
-        return ops.norm(x)
+        return ops.norm(ops.wide(x))
 
     def size(self, x: Tensor) -> float:
         return l2_size(x)
@@ -138,8 +138,8 @@ class Simplex(VertexOracle):
         POSITIVE.check_field(self, "radius")
 
     def vertex(self, pull: Value, warm: Value = None) -> Value:
-        largest = 1 + ops.sign(pull - ops.peak(pull))
-        return unit_length(largest, ops.dot(largest, largest))
+        peak = ops.peak(pull)
+        return unit_length(1 + ops.sign(pull - peak[0]), peak[1])
 
     def project(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
         return onto_simplex(x, self.radius, weights)

@@ -55,8 +55,8 @@ class KSupport(FractionBall):
         return k_support.norm(x.abs(), self.k(x.numel()))
 
     def vertex(self, pull: Value, warm: Value = None) -> Value:
-        largest = among_largest(pull, pull, ops.cut(pull, self.fraction))
-        return unit_length(largest, ops.sqrt(ops.dot(largest, pull)))
+        cut = ops.cut(pull, self.fraction)
+        return among_largest(unit_length(pull, ops.sqrt(cut[3])), pull, cut)
 
     def project(self, x: Tensor) -> Tensor:
         nearest = k_support.project(ops.wide(x).abs(), self.k(x.numel()), self.absolute_radius())
@@ -71,7 +71,7 @@ class GroupKSupport(FractionBall):
     scale: float = field(default=1, kw_only=True)
 
     def norm(self, x: Tensor) -> Tensor:
-        return k_support.norm(filter_lengths(x), self.k(len(x)))
+        return k_support.norm(filter_lengths(ops.wide(x)), self.k(len(x)))
 
     def vertex(self, pull: Value, warm: Value = None) -> Value:
         def oracle(pull: Tensor) -> Tensor:
@@ -82,7 +82,7 @@ class GroupKSupport(FractionBall):
         return ops.whole(oracle, pull)
 
     def project(self, x: Tensor) -> Tensor:
-        lengths = filter_lengths(x)
+        lengths = filter_lengths(ops.wide(x))
         nearest = k_support.project(lengths, self.k(len(x)), self.absolute_radius())
         return scale_filters(x, ops.ratio(nearest, lengths))
 
@@ -95,7 +95,7 @@ def among_largest(values: Value, pull: Value, cut: Value) -> Value:
 
 
 def filter_lengths(x: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(ops.wide(as_matrix(x)), dim=1)
+    return torch.linalg.vector_norm(as_matrix(x), dim=1)
 
 
 def scale_filters(x: Tensor, factors: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Turns the operations of a traced graph into LLVM instructions on scalars or whole vectors.
 
-The vectors are explicit and no fast-math flag is set. So every target vectorises, and every
-machine and thread count rounds alike.
+The vectors are explicit and no fast-math flag is set. So every target vectorises, and a weight's
+result does not depend on its place in the tensor.
 """
 
 import math
@@ -192,11 +192,12 @@ class Emitter(ir.IRBuilder):
         if node not in known:
             known[node] = fetch(node)
         if known[node] is None:
-            args = [self.evaluate(arg, known, fetch) for arg in node.args]
-            known[node] = self.apply(node.target, *args)
+            fused = _as_multiply_add(node)
+            args = [self.evaluate(arg, known, fetch) for arg in fused or node.args]
+            known[node] = self.multiply_add(*args) if fused else self.apply(node.target, *args)
         return known[node]
 
-    def inline(self, function: Callable[..., ops.Value], *args: Register) -> Register:
+    def inline(self, function: Any, *args: Register) -> Register:
         """Emit a function that is written in `wolfling.ops`."""
         inputs, output = _traced(function, len(args))
         return self.evaluate(output, dict(zip(inputs, args, strict=True)), lambda node: None)
@@ -252,16 +253,39 @@ class Emitter(ir.IRBuilder):
         terms = [math.log(2) ** power / math.factorial(power) for power in range(degree + 1)]
         series = terms.pop()
         for term in reversed(terms):
-            series = self.apply(operator.add, self.apply(operator.mul, rest, series), term)
+            series = self.multiply_add(rest, series, term)
         bits = self.bitcast(shifted, shaped_like(x.type, integer))
         return self.fmul(series, self.bitcast(self.apply(operator.lshift, bits, mantissa), x.type))
 
-    def fold(self, target: Any, x: Register, lanes: int = 1) -> Register:
-        """Combine a vector's halves by `target` until `lanes` are left, or one scalar."""
-        while (half := x.type.count // 2) >= lanes:
+    def fold(self, merge: Callable[[Any, Any], Any], parts: list[Register]) -> list[Register]:
+        """Reduce some vectors to scalars, by merging their halves again and again."""
+        while half := parts[0].type.count // 2:
             halves = (vector(I32, half)(list(range(start, start + half))) for start in (0, half))
-            x = self.apply(target, *(self.shuffle_vector(x, x, part) for part in halves))
-        return x if lanes > 1 else self.extract_element(x, I32(0))
+            parts = merge(*([self.shuffle_vector(x, x, lanes) for x in parts] for lanes in halves))
+        return [self.extract_element(x, I32(0)) for x in parts]
+
+    def multiply_add(self, x: Register, y: Register, addend: Register) -> Register:
+        x, y, addend = self.alike(x, y, addend)
+        if is_integer(x):
+            return self.add(self.mul(x, y), addend)
+        return self.intrinsic("fmuladd", x.type, x, y, addend)
+
+
+def _as_multiply_add(node: Node) -> tuple[Any, ...]:
+    """The three operands of a sum that is the only use of a product, or else nothing.
+
+    Deciding this from the graph, not in LLVM, makes a value the same in every pass that needs it.
+    """
+    if node.target is operator.add:
+        for product, addend in (node.args[::-1], node.args):
+            if (
+                isinstance(product, Node)
+                and product.target is operator.mul
+                and len(product.users) == 1
+                and product.meta.get("field", True)
+            ):
+                return (*product.args, addend)
+    return ()
 
 
 @cache

@@ -6,11 +6,10 @@ places and each chunk keeps its own partial sums, so no result depends on the nu
 """
 
 import ctypes
-import math
 import operator
 from enum import IntEnum
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from llvmlite import ir
@@ -32,9 +31,10 @@ from wolfling.engine.cpu.emitter import (
     Register,
     vector,
 )
+from wolfling.engine.cpu.reductions import Accumulator
 from wolfling.engine.formats import BLOCK, working_dtype
 from wolfling.engine.passes import Pass, split
-from wolfling.engine.program import REDUCTIONS, Program, is_call, is_field, stream_of
+from wolfling.engine.program import REDUCTIONS, Program, is_call, is_field
 
 CHUNK = 16 * BLOCK
 _ELEMENTS = {
@@ -51,7 +51,7 @@ class Job(IntEnum):
 
     TABLE = 0  # int64 [row, tensor]: `Layout.rows`
     SCALARS = 1  # float64 [tensor, scalar]: `Layout.scalars`
-    PARTIALS = 2  # float64 [chunk, reduction]: `Layout.reductions`
+    PARTIALS = 2  # float64 [chunk, part of a reduction]: `Layout.partials`
     OPTIONS = 3  # float64: the recipe's variables
     TENSORS = 4
     ENTRIES = 5
@@ -82,7 +82,8 @@ class Layout:
                 self.places.setdefault(place, self.working)
         self.rows = _numbered(["count", "first entry", "first chunk", *self.places])
         self.scalars = _numbered([node for sweep in self.passes for node in sweep.scalars])
-        self.reductions = _numbered([node for sweep in self.passes for node in sweep.reductions])
+        reductions = [node for sweep in self.passes for node in sweep.reductions]
+        self.partials = _numbered([(node, part) for node in reductions for part in range(2)])
 
 
 class Kernel:
@@ -127,12 +128,12 @@ class _TableReader(Emitter):
     def scalar(self, node: Node) -> Register:
         return self.entry(Job.SCALARS, self.tensor, self.layout.scalars, node)
 
-    def partial(self, chunk: Register, node: Node) -> Register:
+    def partial(self, chunk: Register, node: Node, part: int) -> Register:
         row = self.add(self.cell("first chunk"), chunk)
-        return self.entry(Job.PARTIALS, row, self.layout.reductions, node)
+        return self.entry(Job.PARTIALS, row, self.layout.partials, (node, part))
 
-    def entry(self, word: Job, row: Register, columns: dict[Node, int], node: Node) -> Register:
-        index = self.add(self.mul(row, I64(len(columns))), I64(columns[node]))
+    def entry(self, word: Job, row: Register, columns: dict[Any, int], key: Any) -> Register:
+        index = self.add(self.mul(row, I64(len(columns))), I64(columns[key]))
         return self.at(self.words[word], F64, index)
 
     def chunks_before(self, entry: Register) -> Register:
@@ -170,13 +171,14 @@ class _Prologue(_TableReader):
         if is_call(node) or node.target is operator.getitem or name == "warm_start":
             return None
         if node.target in REDUCTIONS:
-            combine, start = _REDUCE[node.target]
-            total = self.variable(F64)
-            self.put(F64(start), total)
+            total = Accumulator(self, node.target, F64)
             with self.loop(0, self.chunks_before(self.cell("count"))) as chunk:
-                part = self.get(self.partial(chunk, node), F64)
-                self.put(self.apply(combine, self.get(total, F64), part), total)
-            return self.get(total, F64)
+                parts = range(len(total.parts))
+                total.merge([self.get(self.partial(chunk, node, part), F64) for part in parts])
+            for user in node.users:
+                if user.target is operator.getitem:
+                    self.put(total.folded()[cast(int, user.args[1])], self.scalar(user))
+            return total.folded()[0]
         if node.op != "placeholder":
             args = (self.get(self.scalar(a), F64) if isinstance(a, Node) else a for a in node.args)
             return self.apply(node.target, *args)
@@ -192,7 +194,8 @@ class _Worker(_TableReader):
         super().__init__(module, name, layout, I64, I64)
         self.sweep, self.real = sweep, vector(_ELEMENTS[layout.working])
         self.formats = self.program.formats
-        self.totals = {node: self.variable(_TOTAL) for node in sweep.reductions}
+        # Every other pass starts where the last one ended, on what is still in the cache.
+        self.backwards = layout.passes.index(sweep) % 2
         # A block's scale depends on all of its values, so they wait here until it is known.
         self.waiting = {
             place: (self.variable(F32, BLOCK), self.variable(vector(F32)))
@@ -213,20 +216,21 @@ class _Worker(_TableReader):
             self.addresses = {place: self.cell(place) for place in self.layout.places}
             self.scalars = {node: self.get(self.scalar(node), F64) for node in self.layout.scalars}
             with self.loop(*chunks) as chunk:
+                if self.backwards:
+                    chunk = self.sub(self.add(*chunks), self.add(chunk, I64(1)))
                 start = self.mul(chunk, I64(CHUNK))
                 self.emit_chunk(chunk, start, self.emit_minimum(self.add(start, I64(CHUNK)), count))
 
     def emit_chunk(self, chunk: Register, start: Register, stop: Register) -> None:
-        for node, total in self.totals.items():
-            self.put(self.convert(_REDUCE[node.target][1], _TOTAL), total)
+        self.totals = {n: Accumulator(self, n.target, self.real) for n in self.sweep.reductions}
         if any(small.scale for small in self.formats.values()):
             with self.loop(start, stop, BLOCK) as first:
                 self.emit_block(first, self.emit_minimum(self.add(first, I64(BLOCK)), stop))
         else:
             self.each_vector(start, stop, self.emit_entries)
         for node, total in self.totals.items():
-            folded = self.fold(_REDUCE[node.target][0], self.get(total, _TOTAL))
-            self.put(folded, self.partial(chunk, node))
+            for part, value in enumerate(total.folded()):
+                self.put(self.convert(value, F64), self.partial(chunk, node, part))
 
     def emit_block(self, start: Register, stop: Register) -> None:
         block = self.udiv(start, I64(BLOCK))
@@ -240,7 +244,9 @@ class _Worker(_TableReader):
             self.put(vector(F32)(None), peak)
         self.each_vector(start, stop, self.emit_entries)
         for place, (_, peak) in self.waiting.items():
-            largest = self.fold(ops.maximum, self.get(peak, vector(F32)))
+            (largest,) = self.fold(
+                lambda a, b: [self.emit_maximum(*a, *b)], [self.get(peak, vector(F32))]
+            )
             self.scales[place] = self.inline(self.formats[place].scale, largest)
             self.put(self.scales[place], self.addresses[f"{place}_scale"], block)
 
@@ -262,22 +268,16 @@ class _Worker(_TableReader):
         def value_of(node: Any) -> Register:
             return self.convert(self.evaluate(node, known, fetch), self.real)
 
-        def within(value: Register, neutral: float) -> Register:
-            return value if mask is None else self.emit_where(mask, value, neutral)
-
         for node, total in self.totals.items():
-            combine, neutral = _REDUCE[node.target]
-            term, *others = (self.convert(value_of(arg), vector(F64)) for arg in node.args)
-            term = within(self.fmul(term, *others) if others else term, neutral)
-            term = self.fold(combine, term, _TOTAL.count)
-            self.put(self.apply(combine, self.get(total, _TOTAL), term), total)
+            total.add([value_of(arg) for arg in node.args], mask)
         # Every load comes before any store, since a place may be both read and written.
         for place, value in [(place, value_of(node)) for place, node in self.sweep.stores.items()]:
             if place in self.waiting:
                 values, peak = self.waiting[place]
                 value = self.convert(value, vector(F32))
                 self.put(value, values, self.sub(index, self.block_start))
-                magnitude = within(self.inline(formats.finite_magnitude, value), 0)
+                magnitude = self.inline(formats.finite_magnitude, value)
+                magnitude = magnitude if mask is None else self.emit_where(mask, magnitude, 0)
                 self.put(self.emit_maximum(self.get(peak, vector(F32)), magnitude), peak)
             else:
                 self.write(place, value, index, mask)
@@ -302,18 +302,11 @@ class _Worker(_TableReader):
             step = self.scalars[dict(self.program.assignments)["step"]]
             step = self.and_(self.trunc(self.convert(step, I64), I32), I32(2**31 - 1))
             indices = self.apply(operator.add, self.lane_numbers(), index)
-            noise = self.inline(formats.noise, indices, step, I32(stream_of(place)))
+            noise = self.inline(formats.noise, indices, step)
             value = self.inline(small.encode, self.convert(value, vector(F32)), noise, *scale)
         if element == I16:
             value = self.apply(operator.rshift, self.emit_to_bits(value), 16)
         self.put(self.convert(value, vector(element)), self.addresses[place], index, mask)
-
-
-_TOTAL = vector(F64, 4)
-_REDUCE: dict[Any, tuple[Any, float]] = {
-    ops.dot: (operator.add, 0.0),
-    ops.peak: (ops.maximum, -math.inf),
-}
 
 
 def _numbered(items: list[Any]) -> dict[Any, int]:

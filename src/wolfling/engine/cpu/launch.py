@@ -1,10 +1,9 @@
 """Binds a kernel to the addresses of many tensors, and runs its passes."""
 
 import ctypes
-import operator
 import os
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -36,8 +35,7 @@ if hasattr(os, "register_at_fork"):
 
 def can_address(member: Member) -> bool:
     """Whether the weights and gradient are plain numbers in CPU memory, in one dense layout."""
-    param, grad = member.param, member.param.grad
-    assert grad is not None
+    param, grad = member.param, member.grad
     return (
         all(map(_is_plain, (param, grad)))
         and param.dtype == grad.dtype
@@ -60,8 +58,6 @@ def _is_plain(tensor: Tensor) -> bool:
 class Launch:
     """One program, ready to run on tensors that it can address."""
 
-    name = "fused"
-
     def __init__(self, program: Program, members: list[Member]) -> None:
         kernel = compile_program(program)
         self.options = (ctypes.c_double * len(program.recipe.variables))()
@@ -69,7 +65,7 @@ class Launch:
         self.scratch = [place for place in kernel.layout.places if place.startswith("scratch")]
         self.dtype = kernel.layout.working
 
-    def run(self, grads: list[int], values: Sequence[float]) -> None:
+    def run(self, grads: list[int], values: list[Any]) -> None:
         """Step every tensor, given the address of each gradient and the recipe's variables."""
         self.options[:] = values
         scratch = {}
@@ -81,6 +77,12 @@ class Launch:
         start = 0
         for batch in self.batches:
             batch.run(grads[start : (start := start + len(batch.members))], scratch)
+
+    def answers(self) -> list[float]:
+        """What the program returned for each tensor in the last run."""
+        layout = self.batches[0].layout
+        column = layout.scalars[layout.program.answer]
+        return [answer for batch in self.batches for answer in batch.scalars[:, column].tolist()]
 
 
 def _batches(program: Program, members: list[Member]) -> Iterator[list[Member]]:
@@ -112,7 +114,7 @@ class _Batch:
         for place in layout.places.keys() & members[0].state.keys():
             self.rows[place][:] = [member.state[place].data_ptr() for member in members]
         self.scalars = np.zeros((len(members), len(layout.scalars)))
-        self.partials = np.zeros((chunks.sum(), len(layout.reductions)))
+        self.partials = np.zeros((chunks.sum(), len(layout.partials)))
         addresses = (array.ctypes.data for array in (self.table, self.scalars, self.partials))
         words = *addresses, ctypes.addressof(options), len(members), counts.sum(), 0
         self.job = (ctypes.c_int64 * len(Job))(*words)
@@ -151,8 +153,7 @@ class _Batch:
         if call.target is ops.cut:
             answer = select.cut(*args)
             for user in call.users:
-                assert user.target is operator.getitem and isinstance(user.args[1], int)
-                scalars[self.layout.scalars[user]] = answer[user.args[1]]
+                scalars[self.layout.scalars[user]] = answer[cast(int, user.args[1])]
             return None
         assert callable(call.target)
         tensor = call.target(*args)

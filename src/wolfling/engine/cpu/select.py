@@ -19,6 +19,7 @@ from wolfling import ops
 from wolfling.engine.cpu import jit
 from wolfling.engine.cpu.emitter import (
     F32,
+    F64,
     I1,
     I64,
     LANES,
@@ -27,37 +28,41 @@ from wolfling.engine.cpu.emitter import (
     Register,
     vector,
 )
+from wolfling.engine.cpu.kernel import CHUNK
+from wolfling.engine.cpu.reductions import Accumulator
 
 _SMALL = 16_384
 
 
-def cut(x: Tensor, fraction: float) -> tuple[float, float, int]:
+def cut(x: Tensor, fraction: float) -> tuple[float, float, int, float]:
     """As `ops.cut`, for a dense tensor on the CPU."""
     values = x.detach().as_strided((x.numel(),), (1,)).numpy()
     k = ops.count_of(fraction, len(values))
-    above, candidates = 0, None
+    above, squares, candidates = 0, 0.0, values[:0]
     if len(values) > _SMALL and x.dtype == torch.float32:
-        above, candidates = _narrow(values, k)
-    if candidates is None or not above < k <= above + len(candidates):
-        above, candidates = 0, np.abs(values)
+        above, squares, candidates = _narrow(values, k)
+    if not above < k <= above + len(candidates):
+        above, squares, candidates = 0, 0.0, np.abs(values)
     rank = len(candidates) - (k - above)
     candidates.partition(rank)
-    threshold = candidates[rank]
-    above += np.count_nonzero(candidates[rank:] > threshold)
-    return float(threshold), (k - above) / max(1, np.count_nonzero(candidates == threshold)), k
+    threshold, chosen = candidates[rank], candidates[rank:]
+    ties = [int(np.count_nonzero(part == threshold)) for part in (chosen, candidates)]
+    squares += float(np.square(chosen, dtype=np.float64).sum())
+    return float(threshold), ties[0] / max(1, ties[1]), k, squares
 
 
-def _narrow(values: np.ndarray, k: int) -> tuple[int, np.ndarray]:
-    """Count the magnitudes above a bracket that very likely holds the k-th, and list the rest."""
+def _narrow(values: np.ndarray, k: int) -> tuple[int, float, np.ndarray]:
+    """Bracket the k-th magnitude, very likely. Return the count and the sum of squares of those
+    above the bracket, and the ones inside it."""
     sample = np.abs(values[_positions(len(values))])
     sample.sort()
     expected = len(sample) * k / len(values)
     margin = 4 * math.sqrt(expected) + 2
     low, high = (round(len(sample) - expected + side * margin) for side in (-1, 1))
     bracket = sample[low] if low > 0 else 0, sample[high] if high < len(sample) else math.inf
-    found, counts = np.empty(len(values), np.float32), (ctypes.c_int64 * 2)()
-    _scan()[1](values.ctypes.data, len(values), *bracket, found.ctypes.data, counts)
-    return counts[0], found[: counts[1]]
+    found, totals = np.empty(len(values), np.float32), (ctypes.c_double * 3)()
+    _scan()[1](values.ctypes.data, len(values), *bracket, found.ctypes.data, totals)
+    return int(totals[0]), totals[1], found[: int(totals[2])]
 
 
 @cache
@@ -69,10 +74,11 @@ def _positions(count: int) -> np.ndarray:
 def _scan() -> tuple[jit.Compiled, Any]:
     module = ir.Module()
     emit = Emitter(module, "scan", POINTER, I64, F32, F32, POINTER, POINTER)
-    values, count, low, high, found, counts = emit.args
+    values, count, low, high, found, totals = emit.args
     above, inside, pending = (emit.variable(I64) for _ in range(3))
     emit.put(I64(0), above)
     emit.put(I64(0), inside)
+    squares = Accumulator(emit, ops.dot, F64)
 
     def increase(counter: Register, amount: Register) -> None:
         emit.put(emit.add(emit.get(counter, I64), amount), counter)
@@ -86,6 +92,7 @@ def _scan() -> tuple[jit.Compiled, Any]:
         hits = emit.not_(emit.or_(over, emit.apply(operator.lt, magnitudes, low)))
         hits = bits(hits if mask is None else emit.and_(hits, mask))
         increase(above, emit.ctpop(bits(over)))
+        recent.add([emit.emit_where(over, magnitudes, 0), magnitudes], None)
         emit.put(hits, pending)
         with emit.loop(0, emit.ctpop(hits)):
             left = emit.get(pending, I64)
@@ -94,9 +101,12 @@ def _scan() -> tuple[jit.Compiled, Any]:
             increase(inside, I64(1))
             emit.put(emit.and_(left, emit.sub(left, I64(1))), pending)
 
-    emit.each_vector(I64(0), count, body)
-    emit.put(emit.get(above, I64), counts, 0)
-    emit.put(emit.get(inside, I64), counts, 1)
+    with emit.loop(0, count, CHUNK) as start:
+        recent = Accumulator(emit, ops.dot, vector(F32))
+        emit.each_vector(start, emit.emit_minimum(emit.add(start, I64(CHUNK)), count), body)
+        squares.merge([emit.convert(*recent.folded(), F64)])
+    for place, total in enumerate([emit.get(above, I64), *squares.folded(), emit.get(inside, I64)]):
+        emit.put(emit.convert(total, F64), totals, place)
     emit.ret_void()
     compiled = jit.Compiled(module)
     pointer, number = ctypes.c_void_p, ctypes.c_float
