@@ -1,4 +1,4 @@
-"""The ``wolfling`` command."""
+"""The `wolfling` command."""
 
 from dataclasses import replace
 from typing import Annotated
@@ -6,7 +6,10 @@ from typing import Annotated
 import typer
 
 from wolfling.lab import arguments, comparison, summary
+from wolfling.lab.bench.command import bench
+from wolfling.lab.compression.command import compress
 from wolfling.lab.contenders import parse_contenders
+from wolfling.lab.reproduce.command import app as reproduce
 from wolfling.lab.tasks import load_task
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -37,3 +40,8 @@ def compare(
     loaded = replace(loaded, epochs=epochs or loaded.epochs)
     result = comparison.compare(loaded, contenders, seeds=seeds, out=out, device=device)
     summary.report(result).publish(out)
+
+
+app.command()(compress)
+app.command()(bench)
+app.add_typer(reproduce, name="reproduce")

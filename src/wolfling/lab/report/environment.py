@@ -11,7 +11,7 @@ from llvmlite.binding import get_host_cpu_name
 def environment() -> dict[str, str]:
     """Describe this machine and the versions that matter."""
     return {
-        **{name: version(name) for name in ("wolfling", "torch", "numba", "numpy")},
+        **{name: version(name) for name in ("wolfling", "torch", "llvmlite", "numpy")},
         "python": platform.python_version(),
         "system": f"{platform.system()} {platform.machine()}",
         "cpu": f"{get_host_cpu_name()}, {os.cpu_count()} cores",

@@ -1,0 +1,1 @@
+"""`wolfling bench`: step times beside other libraries' and the machine's bandwidth."""
