@@ -59,8 +59,10 @@ def test_a_diverged_method_is_reported_as_such(task, tmp_path):
     assert [row["diverged"] for row in section.table] == ["", "1 of 1", "1 of 1", "1 of 1"]
 
 
-@pytest.mark.parametrize(("per_level", "goals"), [(False, {0.9}), (True, {0.5, 0.9})])
-def test_runs_aim_at_the_right_levels_and_are_not_repeated(task, tmp_path, per_level, goals):
+@pytest.mark.parametrize(
+    ("plan", "goals"), [({}, {0.9}), ({"aim": 0.7}, {0.7}), ({"per_level": True}, {0.5, 0.9})]
+)
+def test_runs_aim_at_the_right_levels_and_are_not_repeated(task, tmp_path, plan, goals):
     steps = []
 
     def counted(model, goal, lr):
@@ -68,7 +70,7 @@ def test_runs_aim_at_the_right_levels_and_are_not_repeated(task, tmp_path, per_l
         optimizer.register_step_post_hook(lambda *_: steps.append(goal.level))
         return optimizer
 
-    options = {"levels": [0.9, 0.5], "per_level": per_level, "seeds": 1, "out": tmp_path}
+    options = {"levels": [0.9, 0.5], **plan, "seeds": 1, "out": tmp_path}
     study = partial(compress, task, methods=[Method("SGD", counted, 0.1)], **options)
     first, count = study(), len(steps)
     assert set(steps) == goals
@@ -85,6 +87,7 @@ def test_runs_aim_at_the_right_levels_and_are_not_repeated(task, tmp_path, per_l
         ({"by": "rank", "methods": ["gradual"]}, "method must be one of 'wolfling', 'adamw'"),
         ({"methods": ["adam", "adam"]}, "each of them once"),
         ({"by": "rank", "levels": [0.99]}, "is too small"),
+        ({"aim": 0.9, "per_level": True}, "not both"),
         ({"seeds": 0}, "seeds must be"),
     ],
 )

@@ -26,6 +26,9 @@ def compress(
     rates: Annotated[
         str, Option(help="Multiples of each method's rate to search, as in 0.5,1,2.")
     ] = "1",
+    aim: Annotated[
+        float | None, Option(help="The level that the one run trains for.", show_default="deepest")
+    ] = None,
     per_level: Annotated[
         bool, Option("--per-level", help="Train once for each level, as gradual pruning must.")
     ] = False,
@@ -46,6 +49,7 @@ def compress(
         levels=shares,
         methods=None if methods is None else [name.strip() for name in methods.split(",")],
         rates=multiples,
+        aim=aim,
         per_level=per_level,
         seeds=seeds,
         out=out,

@@ -17,7 +17,7 @@ from wolfling.lab.compression.gradual import GradualPruning
 
 @dataclass(frozen=True)
 class Goal:
-    """What a run prepares for: the deepest cut, after this many steps."""
+    """What a run prepares for: a cut at this level, after this many steps."""
 
     by: By
     level: float

@@ -20,12 +20,14 @@ class Series:
     """The runs of a method that share one rate.
 
     Attributes:
-        scored: The levels at which each run is cut, in ascending order.
+        aim: The level that they train for.
+        scored: The levels at which each run is cut.
         shown: Those of them on which the rate is chosen, and which are reported.
     """
 
     name: str
     method: Method
+    aim: float
     scored: tuple[float, ...]
     shown: tuple[float, ...]
 
@@ -87,4 +89,4 @@ class Runner:
         return {level: Measurement(**record) for level, record in cuts} or None
 
     def _optimizer(self, model: nn.Module, series: Series, lr: float) -> Optimizer:
-        return series.method.optimizer(model, Goal(self.by, series.scored[-1], self.steps), lr)
+        return series.method.optimizer(model, Goal(self.by, series.aim, self.steps), lr)

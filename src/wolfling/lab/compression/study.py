@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from wolfling.lab.comparison import MAX_SEEDS
@@ -19,6 +19,7 @@ from wolfling.ranges import POSITIVE, Range, check_choice
 
 MAX_VALUES = 100
 DENSE = "dense Adam"
+_SHARE = Range(0, 1, "()")
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ def compress(
     levels: Sequence[float] | None = None,
     methods: Sequence[str | Method] | None = None,
     rates: Sequence[float] = (1,),
+    aim: float | None = None,
     per_level: bool = False,
     seeds: int = 3,
     out: Path | str = "results",
@@ -67,8 +69,9 @@ def compress(
         methods: Names of built-in methods, or your own. By default, every built-in one.
         rates: Multiples of each method's default rate. All are tried from seed 0, and the one
             whose cut models validate best goes on to the other seeds.
+        aim: The level that a method trains for when one run serves all. By default, the deepest.
         per_level: Give every method that trains for a cut one run for each level, as gradual
-            pruning has. Otherwise one run, for the deepest cut, serves all levels.
+            pruning has.
         seeds: How many runs each method gets, from seeds 0, 1, ...
         out: The folder for results and checkpoints.
         device: Where to train.
@@ -76,11 +79,15 @@ def compress(
     rehearsal = Rehearsal(task, device)
     try:
         check_choice("by", by, tuple(LEVELS))
-        levels = _values("level", LEVELS[by] if levels is None else levels, Range(0, 1, "()"))
+        levels = _values("level", LEVELS[by] if levels is None else levels, _SHARE)
         rates = _values("rate", rates, POSITIVE)
         Range(1, MAX_SEEDS, "[]").check("seeds", seeds)
-        series = _plan(_methods(by, methods), levels, per_level)
-        evaluate(cut(rehearsal.model, task, by, levels[-1]), task, [next(iter(task.test))])
+        if per_level and aim is not None:
+            raise ValueError("give aim or per_level, not both")
+        aim = levels[-1] if aim is None else _SHARE.check("aim", aim)
+        series = _plan(_methods(by, methods), levels, None if per_level else aim)
+        deepest = cut(rehearsal.model, task, by, max(aim, *levels))
+        evaluate(deepest, task, [next(iter(task.test))])
     except (ValueError, AttributeError) as error:
         raise InputError(f"Cannot compress {task.name}: {error}") from error
     store, steps = Store(Path(out)), task.epochs * len(task.train)
@@ -110,14 +117,16 @@ def _methods(by: By, wanted: Sequence[str | Method] | None) -> list[Method]:
     return methods
 
 
-def _plan(methods: list[Method], levels: tuple[float, ...], per_level: bool) -> list[Series]:
-    series = [Series(DENSE, ADAM, (0, *levels), (0,))]  # The same runs serve ADAM's cuts.
+def _plan(methods: list[Method], levels: tuple[float, ...], aim: float | None) -> list[Series]:
+    """List the series. Without an `aim`, each level has its own. Plain Adam aims at nothing."""
+    series = [Series(DENSE, ADAM, 0, (0, *levels), (0,))]
     for method in methods:
-        if method.per_level or (per_level and method is not ADAM):
-            series += [Series(method.name, method, (level,), (level,)) for level in levels]
+        if method is ADAM:
+            series.append(replace(series[0], name=method.name, shown=levels))
+        elif method.per_level or aim is None:
+            series += [Series(method.name, method, level, (level,), (level,)) for level in levels]
         else:
-            scored = (0, *levels) if method is ADAM else levels
-            series.append(Series(method.name, method, scored, levels))
+            series.append(Series(method.name, method, aim, levels, levels))
     return series
 
 
