@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from rich import box
-from rich.table import Column, Table
+from rich.table import Table
 from rich.text import Text
 
 
@@ -57,11 +57,12 @@ def text_columns(rows: Sequence[Row]) -> set[str]:
 def to_terminal(rows: Sequence[Row]) -> Table:
     """Lay a table out for rich."""
     words = text_columns(rows)
-    columns = (
-        Column(Text(heading), justify="left" if heading in words else "right", overflow="fold")
-        for heading in rows[0]
-    )
-    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in rows[0]:
+        unit_below = Text(heading.replace(" (", "\n("))
+        table.add_column(
+            unit_below, justify="left" if heading in words else "right", overflow="fold"
+        )
     for row in rows:
         table.add_row(*(Text(display(cell)) for cell in row.values()))
     return table
