@@ -4,8 +4,10 @@ from collections.abc import Callable
 from itertools import accumulate
 from statistics import fmean, median
 
+from matplotlib.axes import Axes
+
 from wolfling.lab.comparison import Comparison, Outcome
-from wolfling.lab.report import Curves, Estimate, Report, Row, Section, draw_curves, panels
+from wolfling.lab.report import Estimate, Report, Row, Section, draw_curves, panels
 from wolfling.lab.runs import Run
 
 
@@ -24,8 +26,7 @@ def results_section(comparison: Comparison, title: str, text: str = "") -> Secti
     positive = all(min(ys) > 0 for curves in losses.values() for _, ys in curves)
     scale = "log" if positive and any(losses.values()) else "linear"
     draw_curves(left, losses, xlabel="step", ylabel="training loss", yscale=scale)
-    scores = epoch_curves(comparison, "validation", task.metric)
-    draw_curves(right, scores, xlabel="training time (s)", ylabel=f"validation {task.metric}")
+    draw_epochs(right, comparison, "validation", task.metric)
     rows = [_row(outcome, task.metric) for outcome in comparison.outcomes]
     used = [heading for heading in rows[0] if any(row[heading] != "" for row in rows)]
     method = (
@@ -54,14 +55,16 @@ def search_sections(comparison: Comparison, title: str) -> list[Section]:
     return [Section(title, "Each setting was tried from seed 0.", rows)] if rows else []
 
 
-def epoch_curves(comparison: Comparison, part: str, score: str) -> Curves:
-    """Trace a score on the `"train"` or `"validation"` data against training time."""
+def draw_epochs(axes: Axes, comparison: Comparison, part: str, score: str) -> None:
+    """Draw a score on the `"train"` or `"validation"` data against training time."""
 
     def curve(run: Run) -> tuple[list[float], list[float]]:
         times = list(accumulate(epoch["seconds"] for epoch in run.epochs))
         return times, [epoch[part][score] for epoch in run.epochs]
 
-    return {outcome.name: list(map(curve, outcome.converged)) for outcome in comparison.outcomes}
+    curves = {outcome.name: list(map(curve, outcome.converged)) for outcome in comparison.outcomes}
+    scale = "log" if score == "perplexity" and any(curves.values()) else "linear"
+    draw_curves(axes, curves, xlabel="training time (s)", ylabel=f"{part} {score}", yscale=scale)
 
 
 def _row(outcome: Outcome, metric: str) -> Row:

@@ -1,6 +1,5 @@
 """Find a data set's files in the forms that people keep them, or download them."""
 
-import gzip
 import tarfile
 import zipfile
 import zlib
@@ -67,9 +66,7 @@ class Location:
             filesystem, paths = found
             results = []
             for path, parse in zip(paths, parsers.values(), strict=True):
-                subject = (
-                    path if path.startswith(root.resolve().as_posix()) else f"{path} in {root}"
-                )
+                subject = path if Path(path).is_absolute() else f"{path}, archived in {root}"
                 results.append(parse(_contents(filesystem, path)))
         except InputError:
             raise
@@ -129,8 +126,8 @@ def _missing(source: Source, root: Path, names: list[str]) -> InputError:
 
 
 def _contents(filesystem: fsspec.AbstractFileSystem, path: str) -> bytes:
-    with filesystem.open(path) as file:
-        data = (gzip.open(file) if path.endswith(".gz") else file).read(MAX_FILE_BYTES + 1)  # noqa: SIM115
+    with filesystem.open(path, compression="infer") as file:
+        data = file.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"it is over the limit of {MAX_FILE_BYTES // 2**20} MiB")
     return data

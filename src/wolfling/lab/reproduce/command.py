@@ -1,8 +1,7 @@
 """`wolfling reproduce`."""
 
-from dataclasses import replace
 from enum import StrEnum
-from typing import Annotated, cast
+from typing import Annotated
 
 import typer
 
@@ -11,15 +10,14 @@ from wolfling.lab.data import Location
 from wolfling.lab.report import Row, Section
 from wolfling.lab.reproduce import fwadabound as fw
 from wolfling.lab.reproduce.gradient_sensitive import run_mnist
-from wolfling.lab.reproduce.normalized_factor import run_factor
+from wolfling.lab.reproduce.normalized_factor import run_factors
 from wolfling.lab.reproduce.reddi import run_reddi
 from wolfling.lab.reproduce.regret import run_slopes
 from wolfling.lab.reproduce.step_costs import GRADIENT, step_costs
 from wolfling.lab.reproduce.study import Study
 from wolfling.lab.reproduce.surfaces import surfaces_section
-from wolfling.lab.reproduce.workloads import NARROW_EPOCHS, WORKLOADS
+from wolfling.lab.reproduce.workloads import WORKLOADS
 from wolfling.lab.store import Store
-from wolfling.lab.task import Batches
 from wolfling.lab.tasks.images import mnist
 from wolfling.lab.terminal import console
 
@@ -104,14 +102,8 @@ def normalized_factor(
     device: arguments.Device = "cpu",
 ) -> None:
     """Try scale-free forms of the factor on MNIST, CIFAR-10 and Penn Treebank, with tuned rates."""
-    where = Location(data, download)
-    digits, workloads = mnist(where), [WORKLOADS[name](where) for name in ("resnet", "lstm1")]
-    train = cast(Batches, digits.train).head(10_000)
-    digits = replace(digits, train=train, epochs=NARROW_EPOCHS, name="LeNet-5, 10,000 images")
     study = Study("Reproduce normalized factor", seeds, out, device)
-    run_factor(study, digits, [3e-3, 1e-2, 3e-2], [1e-3, 3e-3, 1e-2])
-    for w in workloads:
-        run_factor(study, w.narrow, w.adam_rates, [3e-3, 1e-2, 3e-2], weight_decay=w.weight_decay)
+    run_factors(study, Location(data, download))
     study.publish()
 
 

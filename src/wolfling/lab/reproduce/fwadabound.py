@@ -7,10 +7,10 @@ import wolfling as wf
 from wolfling.lab import schedules
 from wolfling.lab.comparison import Comparison
 from wolfling.lab.contenders import Contender
-from wolfling.lab.report import Section, draw_curves, panels
+from wolfling.lab.report import Section, panels
 from wolfling.lab.reproduce.study import Study
 from wolfling.lab.reproduce.workloads import Workload
-from wolfling.lab.summary import epoch_curves
+from wolfling.lab.summary import draw_epochs
 
 PAPER_RATES = [1e-2, 5e-3, 1e-3, 5e-4, 1e-4]
 GLIMPSE_STEPS = 5
@@ -74,11 +74,6 @@ def _add_figures(study: Study, comparisons: list[Comparison]) -> None:
         if shown := [c for c in comparisons if c.task.metric == metric]:
             figure, all_axes = panels(len(shown))
             for comparison, axes in zip(shown, all_axes, strict=True):
-                draw_curves(
-                    axes,
-                    epoch_curves(comparison, part, score),
-                    title=comparison.task.name,
-                    xlabel="training time (s)",
-                    ylabel=f"{part} {score}",
-                )
+                draw_epochs(axes, comparison, part, score)
+                axes.set_title(comparison.task.name)
             study.sections.append(Section(f"Figure {number}: {part} {score}", figure=figure))

@@ -1,16 +1,19 @@
 """Does a scale-free gradient-sensitive factor help, once every optimizer has its best rate?"""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 import wolfling as wf
 from wolfling.lab.comparison import Comparison
 from wolfling.lab.contenders import Contender
+from wolfling.lab.data import Location
 from wolfling.lab.report import Estimate, Row, Section
 from wolfling.lab.reproduce.study import Study
-from wolfling.lab.task import Task
+from wolfling.lab.reproduce.workloads import NARROW_EPOCHS, WORKLOADS
+from wolfling.lab.task import Batches, Task
+from wolfling.lab.tasks.images import mnist
 
 
 class MomentumSensitiveAdam(torch.optim.Adam):
@@ -29,6 +32,16 @@ class MomentumSensitiveAdam(torch.optim.Adam):
             x.lerp_(before, 1 - factor)
 
 
+def run_factors(study: Study, where: Location) -> None:
+    """Try the factors on small versions of MNIST, CIFAR-10 and Penn Treebank."""
+    lenet, workloads = mnist(where), [WORKLOADS[name](where) for name in ("resnet", "lstm1")]
+    train = cast(Batches, lenet.train).head(10_000)
+    lenet = replace(lenet, train=train, epochs=NARROW_EPOCHS, name="LeNet-5, 10,000 images")
+    run_factor(study, lenet, [3e-3, 1e-2, 3e-2], [1e-3, 3e-3, 1e-2])
+    for w in workloads:
+        run_factor(study, w.narrow, w.adam_rates, [3e-3, 1e-2, 3e-2], weight_decay=w.weight_decay)
+
+
 def run_factor(
     study: Study, task: Task, rates: list[float], rmsprop_rates: list[float], **options: Any
 ) -> None:
@@ -42,7 +55,7 @@ def run_factor(
         Contender("RMSprop", wf.RMSprop, rmsprop),
         Contender("RMSprop, normalized factor", wf.GSRMSprop, rmsprop | {"normalize": True}),
     ]
-    equal = study.compare(task, contenders, "Each optimizer at its best rate.")
+    equal = study.compare(task, contenders, "REDUCED. Each optimizer is at its best rate.")
     shorter = replace(task, epochs=task.epochs * 4 // 5, name=f"{task.name}, 20% fewer steps")
     fewer = study.compare(shorter, [normalized], "The schedule is shortened to match.")
     text = "The mean over the last epoch, at the rates chosen above."

@@ -28,13 +28,14 @@ def run_slopes(study: Study, longest: int) -> None:
         regrets = study.data[problem.name] = _regrets(study, problem, horizons)
         curves = {name: [(horizons, seed) for seed in seeds] for name, seeds in regrets.items()}
         draw_curves(axes, curves, title=problem.name, xlabel="T", ylabel="regret")
-        axes.set(xscale="log", yscale="log", xlim=(0.9 * horizons[0], 1.7 * longest))
-        for line, (name, seeds) in zip(axes.lines, regrets.items(), strict=True):
+        axes.loglog()
+        for index, (name, seeds) in enumerate(regrets.items()):
             flat = [regret for seed in seeds for regret in seed]
             slope = None
             if min(flat) > 0:
                 slope = Estimate(*online.fit_slope(horizons * len(seeds), flat))
-                axes.text(longest, flat[-1], f"  {slope.mean:.2f}", color=line.get_color())
+                corner = (0.03, 0.94 - 0.055 * index)
+                axes.annotate(f"slope {slope.mean:.2f}", corner, xycoords=axes, color=f"C{index}")
             last = Estimate.of(seed[-1] for seed in seeds)
             rows.append(
                 {"problem": problem.name, "optimizer": name, "slope": slope, "regret": last}
