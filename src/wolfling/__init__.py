@@ -9,6 +9,7 @@ from wolfling.compress import (
     sparse_groups,
 )
 from wolfling.optim.adaptive import AdaBound, AdaHMG, DiffGrad
+from wolfling.optim.backward import step_in_backward
 from wolfling.optim.base import Optimizer
 from wolfling.optim.classic import SGD, Adadelta, Adagrad, Adam, AdamW, NAdam, RMSprop
 from wolfling.optim.frank_wolfe import SFW, FWAdaBound
@@ -70,4 +71,5 @@ __all__ = [
     "save_pruned",
     "sparse_groups",
     "state_bytes",
+    "step_in_backward",
 ]

@@ -28,6 +28,7 @@ class Optimizer(torch.optim.Optimizer):
 
     rule: ClassVar[Rule]
     ranges: ClassVar[dict[str, Range]] = {}
+    _stepped_early: dict[Tensor, int] | None = None  # Kept by `step_in_backward`.
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         """Take the `locals()` of a subclass's constructor, whose signature lists its options."""
@@ -46,6 +47,8 @@ class Optimizer(torch.optim.Optimizer):
         return {name for plan in self._plans.values() for name in plan.backends}
 
     def add_param_group(self, param_group: Group) -> None:
+        if self._stepped_early is not None:
+            raise RuntimeError("close step_in_backward before adding a group, then call it again")
         super().add_param_group(param_group)
         group = self.param_groups.pop()
         check_spelling(group, list(self.defaults))
@@ -70,6 +73,13 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        if self._stepped_early:
+            counts, self._stepped_early = self._stepped_early, {}
+            if repeated := [param for param, count in counts.items() if count > 1]:
+                raise RuntimeError(
+                    f"step_in_backward cannot accumulate gradients: {self.name_of(repeated[0])} "
+                    "has taken a step for each one since the last call of step()"
+                )
         self._advance(
             (index, index, [param for param in group["params"] if param.grad is not None])
             for index, group in enumerate(self.param_groups)
