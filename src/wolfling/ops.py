@@ -71,9 +71,11 @@ def maximum(x: Value, bound: Value) -> Value:
 
 @primitive
 def where(condition: Value, x: Value, otherwise: Value) -> Value:
-    if isinstance(condition, Tensor):
-        return torch.where(condition, x, otherwise)
-    return x if condition else otherwise
+    if not isinstance(condition, Tensor):
+        return x if condition else otherwise
+    if not (condition.ndim or isinstance(x, Tensor)):
+        x = wide(condition).fill_(x)  # Between two floats, torch would answer in float32.
+    return torch.where(condition, x, otherwise)
 
 
 def clamp(x: Value, low: Value, high: Value) -> Value:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
-from wolfling.engine import plain, storage
+from wolfling.engine import plain, shards, storage
 from wolfling.engine.cpu.kernel import compile_program
 from wolfling.engine.cpu.launch import Launch, can_address
 from wolfling.engine.member import Member, RefusedError
@@ -44,7 +44,7 @@ class Plan:
         members = [Member(recipe, *pair) for pair in zip(params, states, strict=True)]
         options = recipe.options(values)
         for member in members:
-            storage.conform(member.state, member.param, member.program, options)
+            member.conform(options)
         self.outside = [member for member in members if member.is_outside]
         self.lr = recipe.variables.index("lr")
 
@@ -76,7 +76,7 @@ class Plan:
         if self.recipe.constraint is None:
             return
         for member in self.outside if values[self.lr] else ():
-            if not member.weight.isfinite().all():
+            if not shards.gather(member.whole).isfinite().all():
                 raise RefusedError(member.param, "its weights hold NaN or infinity")
         for lot in self.fused:
             if not lot.members[0].program.separable:
@@ -117,27 +117,35 @@ class _Fused:
     def __init__(self, members: list[Member]) -> None:
         self.members, self.params = members, [member.param for member in members]
         state = [value for member in members for value in member.state.values()]
-        self.tensors = self.params + [value for value in state if isinstance(value, Tensor)]
-        self.addresses = list(map(_address, self.tensors))
-        grads = [member.grad for member in members]
+        self.state = [value for value in state if isinstance(value, Tensor)]
+        self.is_sharded = any(member.is_sharded for member in members)
+        params, grads, state = self.tensors()
+        self.addresses = list(map(_address, params + state))
         self.grad_addresses = list(map(_address, grads))
+        # While its old memory is held, state that is given new memory must change its address.
+        self.memory = [tensor.untyped_storage() for tensor in state]
         # What torch.compile checks its inputs with: type, dtype, device, sizes and strides.
         guards: Any = TensorGuards
-        self.guards = guards(
-            *self.tensors, *grads, dynamic_dims_sizes=None, dynamic_dims_strides=None
-        )
+        self.guards = guards(*params, *grads, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         self.launches: dict[Source, Launch] = {update: Launch(members[0].program, members)}
         compile_program(members[0].traced(rest))  # Now, so that no schedule stalls on reaching 0.
 
+    def tensors(self) -> Sequence[list[Any]]:
+        """This process's part of the weights, the gradients and the state."""
+        tensors = self.params, [param.grad for param in self.params], self.state
+        return [list(map(shards.local, some)) for some in tensors] if self.is_sharded else tensors
+
     def holds(self) -> bool:
-        grads = [param.grad for param in self.params]
-        if not self.guards.check(*self.tensors, *grads):
+        params, grads, state = self.tensors()
+        if not self.guards.check(*params, *grads):
+            return False
+        if self.is_sharded and not all(shards.placed_alike(p, p.grad) for p in self.params):
             return False
         empty = self.grad_addresses.count(0)
         self.grad_addresses = list(map(_address, grads))
         return (
             self.grad_addresses.count(0) == empty
-            and list(map(_address, self.tensors)) == self.addresses
+            and list(map(_address, params + state)) == self.addresses
         )
 
     def run(self, source: Source, values: list[float]) -> Launch:

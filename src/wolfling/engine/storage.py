@@ -77,6 +77,8 @@ def write(state: Stored, name: str, value: Tensor, small: Format | None) -> None
 def check(state: Stored, param: Tensor, slots: dict[str, Slot]) -> None:
     """Raise `ValueError` if `state` cannot belong to `param`."""
     for name in slots.keys() & state.keys():
+        if state[name] is None:  # As torch's SGD leaves its buffer.
+            continue
         stored = torch.as_tensor(state[name])
         if slots[name].kind == "scalar":
             if stored.numel() != 1:
@@ -128,11 +130,6 @@ def conform(state: Stored, param: Tensor, program: Program, o: Options) -> None:
             write(state, name, read(before, name, slot.kind, dtype).to(like.device), small)
         elif start:
             write(state, name, torch.full_like(weight, start, dtype=dtype), small)
-    if constraint := program.recipe.constraint:
-        state.setdefault("fitted_to", 0)
-        if (fresh := constraint.warm_start(weight)) is not None:
-            warm = state.get("warm_start", fresh)
-            state["warm_start"] = warm.to(fresh) if warm.shape == fresh.shape else fresh
 
 
 def _has_blocks_in_place(state: Stored, name: str, order: int) -> bool:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from wolfling import ops
-from wolfling.engine import storage
+from wolfling.engine import shards, storage
 from wolfling.engine.formats import working_dtype
 from wolfling.optim.base import Optimizer
 from wolfling.optim.options import make_plain
@@ -59,16 +59,16 @@ def diagnose(optimizer: Optimizer) -> list[Diagnosis]:
             state, x = optimizer.state.get(param, {}), storage.real(param)
             if not (constraint and constraint.covers(x) and state.get("fitted_to")):
                 continue
-            x = x.to(working_dtype(x.dtype))
+            x = shards.gather(x).to(working_dtype(x.dtype))
             fitted = constraint
             if not isinstance(constraint, Box) or constraint.has_radius:
                 fitted = constraint.with_radius(float(state["radius"]))
             owed = storage.read(state, "owed", "signed", x.dtype) if "owed" in state else 0 * x
+            owed = shards.gather(owed)
             gap = None
             if param.grad is not None:
-                g = storage.real(param.grad.to_dense()).to(x.dtype) * (
-                    -1 if group["maximize"] else 1
-                )
+                sign = -1 if group["maximize"] else 1
+                g = sign * storage.real(shards.gather(param.grad).to_dense()).to(x.dtype)
                 g += (0 if group.get("decoupled_weight_decay") else group["weight_decay"]) * x
                 gap = float(ops.dot(g, x - fitted.lmo(g)))
             found.append(Diagnosis(optimizer.name_of(param), *_extent(fitted, x, owed), gap))

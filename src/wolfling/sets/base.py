@@ -46,8 +46,8 @@ class ConvexSet(ABC):
         """Tell whether the set applies to `x`. Other tensors take the unconstrained move."""
         return x.numel() > 0
 
-    def warm_start(self, x: Tensor) -> Tensor | None:
-        """Return the first value of a tensor that `lmo` takes second and updates in place."""
+    def warm_start_shape(self, shape: torch.Size) -> tuple[int, ...] | None:
+        """Ask for a tensor, zero at first, that `lmo` takes second and updates in place."""
         return None
 
     def vertex(self, pull: Value, warm: Value = None) -> Value:

@@ -27,9 +27,9 @@ class LowRankBall(LayerBall):
         values = torch.linalg.svdvals(ops.wide(as_matrix(x)))
         return k_support.norm(values, self.k(len(values)))
 
-    def warm_start(self, x: Tensor) -> Tensor:
-        side = min(as_matrix(x).shape)
-        return x.new_zeros(side, self.k(side), dtype=torch.promote_types(x.dtype, torch.float32))
+    def warm_start_shape(self, shape: torch.Size) -> tuple[int, ...]:
+        side = min(shape[0], math.prod(shape[1:]))
+        return side, self.k(side)
 
     def vertex(self, pull: Value, warm: Value = None) -> Value:
         def oracle(pull: Tensor, warm: Tensor | None) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from wolfling import ops
-from wolfling.engine import storage
+from wolfling.engine import shards, storage
 from wolfling.engine.cpu import jit, select
 from wolfling.engine.cpu.kernel import CHUNK, Job, Kernel, compile_program
 from wolfling.engine.member import Member
@@ -35,9 +35,11 @@ if hasattr(os, "register_at_fork"):
 
 def can_address(member: Member) -> bool:
     """Whether the weights and gradient are plain numbers in CPU memory, in one dense layout."""
-    param, grad = member.param, member.grad
+    param, grad = shards.local(member.param), shards.local(member.grad)
     return (
-        all(map(_is_plain, (param, grad)))
+        shards.placed_alike(member.param, member.grad)
+        and (member.program.separable or not member.is_sharded)
+        and all(map(_is_plain, (param, grad)))
         and param.dtype == grad.dtype
         and (member.program.dtype != torch.float16 or jit.converts_float16())
         and storage.is_dense(param)
@@ -112,7 +114,7 @@ class _Batch:
         self.rows["first chunk"][:] = chunks.cumsum() - chunks
         self.rows["weight"][:] = [member.weight.data_ptr() for member in members]
         for place in layout.places.keys() & members[0].state.keys():
-            self.rows[place][:] = [member.state[place].data_ptr() for member in members]
+            self.rows[place][:] = [shards.local(m.state[place]).data_ptr() for m in members]
         self.scalars = np.zeros((len(members), len(layout.scalars)))
         self.partials = np.zeros((chunks.sum(), len(layout.partials)))
         addresses = (array.ctypes.data for array in (self.table, self.scalars, self.partials))

@@ -104,7 +104,7 @@ def _scan() -> tuple[jit.Compiled, Any]:
     with emit.loop(0, count, CHUNK) as start:
         recent = Accumulator(emit, ops.dot, vector(F32))
         emit.each_vector(start, emit.emit_minimum(emit.add(start, I64(CHUNK)), count), body)
-        squares.merge([emit.convert(*recent.folded(), F64)])
+        squares.merge([emit.convert(recent.folded()[0], F64)])
     for place, total in enumerate([emit.get(above, I64), *squares.folded(), emit.get(inside, I64)]):
         emit.put(emit.convert(total, F64), totals, place)
     emit.ret_void()
