@@ -1,0 +1,171 @@
+"""Checkpoints: they resume bit for bit, or are refused whole."""
+
+import copy
+import io
+import pickle
+from pathlib import Path
+
+import adabound
+import pytest
+import torch
+from support import (
+    ELEMENTWISE,
+    ON_SETS,
+    OPTIMIZERS,
+    every_build,
+    feed,
+    identical,
+    parameters,
+    params_of,
+    python,
+    snapshot,
+)
+from torch import nn
+
+import wolfling as wf
+
+STORED = Path(__file__).with_name("checkpoints")
+
+
+def through_a_file(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+def copies(optimizer):
+    return [nn.Parameter(param.detach().clone()) for param in params_of(optimizer)]
+
+
+@every_build
+def test_a_checkpoint_brings_back_options_sets_and_bytes(build):
+    original = build(parameters())
+    feed(original, 4)
+    resumed = build.func(copies(original), lr=0.5, backend=build.keywords["backend"])
+    resumed.load_state_dict(through_a_file(original.state_dict()))
+    identical(snapshot(resumed), snapshot(original))
+    identical(feed(resumed, range(4, 8)), feed(original, range(4, 8)))
+
+
+def test_checkpoints_resume_in_a_new_process(tmp_path):
+    builds = [one.values[0] for one in (ELEMENTWISE + ON_SETS)[::7]]
+    saved, expected = [], []
+    for build in builds:
+        optimizer = build(parameters())
+        saved.append(copy.deepcopy((feed(optimizer, 4), optimizer.state_dict())))
+        expected.append(feed(optimizer, range(4, 8)))
+    torch.save(saved, tmp_path / "saved.pt")
+    code = """
+import torch, support, wolfling as wf
+results = []
+for weights, state in torch.load("saved.pt", weights_only=True):
+    group = state["param_groups"][0]
+    params = map(torch.nn.Parameter, weights)
+    optimizer = getattr(wf, group["optimizer"])(params, lr=0.5, backend=group["backend"])
+    optimizer.load_state_dict(state)
+    results.append(support.feed(optimizer, range(4, 8)))
+torch.save(results, "results.pt")
+"""
+    python(code, cwd=tmp_path)
+    identical(torch.load(tmp_path / "results.pt"), expected)
+
+
+@every_build
+def test_copies_and_round_trips_are_independent(build):
+    original = build(parameters())
+    original.load_state_dict(original.state_dict())
+    feed(original, 2)
+    loaded = build(copies(original))
+    loaded.load_state_dict(original.state_dict())
+    expected = feed(build(parameters()), 4)
+    for optimizer in (
+        copy.deepcopy(original),
+        pickle.loads(pickle.dumps(original)),
+        loaded,
+        original,
+    ):
+        identical(feed(optimizer, [2, 3]), expected)
+        optimizer.add_param_group({"params": parameters()})
+
+
+FOREIGN = {
+    "SGD": (torch.optim.SGD, {"momentum": 0.9, "dampening": 0.5}),
+    "Adagrad": (torch.optim.Adagrad, {}),
+    "Adadelta": (torch.optim.Adadelta, {}),
+    "RMSprop": (torch.optim.RMSprop, {"centered": True, "momentum": 0.5}),
+    "Adam": (torch.optim.Adam, {"amsgrad": True, "fused": True}),
+    "AdamW": (torch.optim.AdamW, {}),
+    "NAdam": (torch.optim.NAdam, {}),
+    "AdaBound": (adabound.AdaBound, {}),
+}
+
+
+@pytest.mark.filterwarnings("ignore:This overload")
+@pytest.mark.parametrize("name", FOREIGN)
+def test_the_counterparts_checkpoint_loads_and_no_other(name, backend):
+    cls, options = FOREIGN[name]
+    theirs = cls(parameters(), **options)
+    feed(theirs, 4)
+    for other in OPTIMIZERS.keys() - {name, f"GS{name}"}:
+        with pytest.raises(ValueError, match="comes from another optimizer"):
+            OPTIMIZERS[other](parameters()).load_state_dict(theirs.state_dict())
+    ours = getattr(wf, name)(copies(theirs), backend=backend)
+    ours.load_state_dict(theirs.state_dict())
+    torch.testing.assert_close(feed(ours, range(4, 8)), feed(theirs, range(4, 8)))
+
+
+def test_torchs_checkpoint_goes_on_with_small_state_and_a_set():
+    theirs = torch.optim.Adam(parameters())
+    feed(theirs, 20)
+    ours = wf.Adam(copies(theirs), state_dtype=torch.int8, constraint=wf.L2Ball())
+    ours.load_state_dict(theirs.state_dict())
+    torch.testing.assert_close(feed(ours, [20]), feed(theirs, [20]), rtol=0, atol=3e-3)
+    assert ours.state[params_of(ours)[0]]["exp_avg"].dtype == torch.int8
+
+
+def damaged(change, cls=wf.Adam, shapes=()):
+    optimizer = cls(parameters(*shapes), lr=0.5, state_dtype=torch.int8)
+    feed(optimizer, 1)
+    saved = optimizer.state_dict()
+    change(saved)
+    return saved
+
+
+@pytest.mark.parametrize(
+    ("message", "make"),
+    [
+        ("does not fit parameter 1", lambda: damaged(len, shapes=[(6, 4, 5, 3), (38,)])),
+        ("has 1 parameters", lambda: damaged(len, shapes=[(3,)])),
+        ("comes from AdamW", lambda: damaged(len, wf.AdamW)),
+        ("2 parameter groups", lambda: damaged(lambda s: s["param_groups"].append({}))),
+        ("format 2.*upgrade", lambda: damaged(lambda s: s["param_groups"][0].update(format=2))),
+        ("lr must", lambda: damaged(lambda s: s["param_groups"][0].update(lr=-1))),
+        ("block scales", lambda: damaged(lambda s: s["state"][1].pop("exp_avg_scale"))),
+        (
+            "no set is registered as 'Blob'",
+            lambda: damaged(lambda s: s["param_groups"][0].update(constraint='{"set": "Blob"}')),
+        ),
+    ],
+)
+def test_a_wrong_checkpoint_changes_nothing(message, make):
+    optimizer = wf.Adam(parameters())
+    feed(optimizer, 2)
+    with pytest.raises(ValueError, match=message):
+        optimizer.load_state_dict(make())
+    identical(feed(optimizer, [2]), feed(wf.Adam(parameters()), 3))
+
+
+@pytest.mark.parametrize("state_dtype", ["float32", "bfloat16", "int8"])
+def test_format_1_loads_and_continues(state_dtype, backend):
+    """Each file holds optimizers after 4 steps of `feed`, and their weights after 2 more."""
+    stored = torch.load(STORED / f"format-1-{state_dtype}.pt", weights_only=True)
+    for name, run in stored.items():
+        optimizer = getattr(wf, name)(map(nn.Parameter, run["weights"]), backend=backend)
+        optimizer.load_state_dict(run["optimizer"])
+        assert optimizer.param_groups[0]["state_dtype"] == state_dtype
+        for grads in run["gradients"]:
+            for param, grad in zip(params_of(optimizer), grads, strict=True):
+                param.grad = grad
+            optimizer.step()
+        torch.testing.assert_close(params_of(optimizer), run["continued"], rtol=0, atol=2e-5)

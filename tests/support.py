@@ -1,0 +1,122 @@
+"""What the suites share: the combinations to cover, and a way to feed gradients."""
+
+import subprocess
+import sys
+from functools import partial
+from itertools import cycle
+
+import pytest
+import torch
+from torch import nn
+
+import wolfling as wf
+
+OPTIMIZERS = {
+    "SGD": partial(wf.SGD, lr=1e-2, momentum=0.9),
+    "Adagrad": wf.Adagrad,
+    "Adadelta": wf.Adadelta,
+    "RMSprop": partial(wf.RMSprop, momentum=0.5, centered=True),
+    "Adam": partial(wf.Adam, amsgrad=True),
+    "AdamW": wf.AdamW,
+    "NAdam": wf.NAdam,
+    "AdaBound": wf.AdaBound,
+    "DiffGrad": wf.DiffGrad,
+    "AdaHMG": wf.AdaHMG,
+    "GSAdam": wf.GSAdam,
+    "GSRMSprop": partial(wf.GSRMSprop, normalize=True),
+    "FWAdaBound": wf.FWAdaBound,
+    "printed": partial(wf.FWAdaBound, safeguards=False),
+}
+STATE_DTYPES = [torch.float32, torch.bfloat16, torch.int8]
+SETS = {
+    "Box": wf.Box,
+    "L1Ball": wf.L1Ball,
+    "L2Ball": wf.L2Ball,
+    "LpBall": partial(wf.LpBall, 3),
+    "Simplex": wf.Simplex,
+    "KSparse": partial(wf.KSparse, 0.25, min_size=0),
+    "KSupport": partial(wf.KSupport, 0.25, min_size=0),
+    "GroupKSupport": partial(wf.GroupKSupport, 0.4, min_size=0),
+    "NuclearBall": partial(wf.NuclearBall, min_size=0),
+    "SpectralKSupport": partial(wf.SpectralKSupport, 0.4, min_size=0),
+    "SpectralBall": partial(wf.SpectralBall, min_size=0),
+}
+
+
+def case(name, backend, state_dtype, set_name=None):
+    constraint = {"constraint": SETS[set_name]()} if set_name else {}
+    build = partial(OPTIMIZERS[name], backend=backend, state_dtype=state_dtype, **constraint)
+    label = f"{name}-{backend}-{str(state_dtype).removeprefix('torch.')}-{set_name}"
+    return pytest.param(build, id=label.removesuffix("-None"))
+
+
+# Every pair of optimizer, back end and state type occurs, and so does every pair with a set.
+_PAIRINGS = [
+    [("auto", torch.float32), ("auto", torch.int8), ("torch", torch.bfloat16)],
+    [("auto", torch.float32), ("auto", torch.bfloat16), ("torch", torch.int8)],
+    [("auto", torch.int8), ("auto", torch.bfloat16), ("torch", torch.float32)],
+]
+ELEMENTWISE = [
+    case(name, *pair) for name, pairs in zip(OPTIMIZERS, cycle(_PAIRINGS)) for pair in pairs
+]
+# Adam's first move has the same size everywhere, so rounding would decide its k largest entries.
+_ON_SETS = ["AdaBound", "FWAdaBound", "AdamW", "NAdam", *["SGD", "FWAdaBound", "printed"] * 3]
+ON_SETS = [
+    case(name, *pair, set_name)
+    for set_name, name, pairs in zip(SETS, _ON_SETS, cycle(_PAIRINGS))
+    for pair in pairs
+]
+every_build = pytest.mark.parametrize("build", ELEMENTWISE + ON_SETS)
+every_elementwise_build = pytest.mark.parametrize("build", ELEMENTWISE)
+
+
+def noise(shape, seed, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(
+        shape, generator=generator, dtype=torch.promote_types(dtype, torch.float32)
+    ).to(dtype)
+
+
+def parameters(*shapes, dtype=torch.float32):
+    shapes = shapes or [(6, 4, 5, 3), (37,)]
+    return [nn.Parameter(0.1 * noise(shape, 1000 + i, dtype)) for i, shape in enumerate(shapes)]
+
+
+def params_of(optimizer):
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def feed(optimizer, steps, arrange=lambda grad: grad):
+    """Step with gradients that depend only on the step's number and the parameter's shape."""
+    for step in range(steps) if isinstance(steps, int) else steps:
+        for param in params_of(optimizer):
+            param.grad = arrange(noise(param.shape, step, param.dtype))
+        optimizer.step()
+    return [param.detach() for param in params_of(optimizer)]
+
+
+def identical(one, other):
+    torch.testing.assert_close(one, other, rtol=0, atol=0, equal_nan=True)
+
+
+def snapshot(optimizer):
+    """A copy of the weights and the state."""
+    return [
+        {"weight": param.detach().clone()}
+        | {name: torch.as_tensor(value).clone() for name, value in optimizer.state[param].items()}
+        for param in params_of(optimizer)
+    ]
+
+
+def python(code, *args, **options):
+    """Run code in a new process that can import this module, and return what it prints."""
+    code = f"import sys; sys.path[:0] = {sys.path!r}\n{code}"
+    done = subprocess.run(
+        [sys.executable, "-c", code, *map(str, args)],
+        capture_output=True,
+        text=True,
+        timeout=300,
+        **options,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
