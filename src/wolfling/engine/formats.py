@@ -4,13 +4,12 @@
 32 bits. `noise` is a uniform 32-bit integer for each entry.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
-from wolfling.ops import Value, from_bits, maximum, minimum, to_bits, where
+from wolfling.ops import Value, clamp, from_bits, maximum, minimum, to_bits, where
 
 BLOCK = 256
 """How many int8 codes share one scale."""
@@ -21,7 +20,8 @@ _GOLDEN = -0x61C88647
 _QUIET_NAN = 0x7FC00000
 _EXPONENT = 0x7F800000
 _CODE_SHIFT = 20  # An int8 code keeps 3 of float32's 23 mantissa bits.
-_SIGNED_NAN, _SQUARE_INFINITY = -128, 255
+_SIGNED_DOUBLINGS, _SIGNED_NAN = 15, 127
+_SQUARE_DOUBLINGS, _SQUARE_INFINITY = 31, 248
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ def noise(index: Value, step: Value) -> Value:
 
 
 def finite_magnitude(value: Value) -> Value:
-    """What an entry contributes to its block's scale: nothing, if it is NaN or infinite."""
-    return where(abs(value) < math.inf, abs(value), 0.0)
+    """The magnitude, or NaN if it is infinite. A block's scale leaves NaN out."""
+    return abs(value) + 0.0 * value
 
 
 def _top(bits: Value, count: int) -> Value:
@@ -80,38 +80,41 @@ def _to_float16(value: Value, noise: Value) -> Value:
     return from_bits(to_bits(rounded) | (to_bits(value) & _SIGN))
 
 
-def _compand(magnitude: Value, noise: Value, scale: Value) -> Value:
-    """The leading bits of `1 + magnitude/scale`: even steps near 0, then 8 to each doubling."""
-    return (to_bits(magnitude * (1 / scale) + 1) + (_top(noise, _CODE_SHIFT) - _ONE)) >> _CODE_SHIFT
+def _compand(value: Value, noise: Value, scale: Value) -> Value:
+    """The leading bits of `1 + |value|/scale`: even steps near 0, then 8 to each doubling."""
+    bits = to_bits(abs(value) * (1 / scale) + 1)
+    return (bits + (_top(noise, _CODE_SHIFT) - _ONE)) >> _CODE_SHIFT
 
 
-def _expand(code: Value, scale: Value) -> Value:
-    return (from_bits((code << _CODE_SHIFT) + _ONE) - 1) * scale
+def _expand(code: Value, scale: Value, doublings: int) -> Value:
+    """Undo `_compand`, at the top of float32's range, where the last 8 codes are not finite."""
+    lifted = from_bits((code << _CODE_SHIFT) + (_EXPONENT - (doublings << 23)))
+    return (lifted * 2.0 ** (doublings - 128) + -1.0) * scale
 
 
 def _scale_below(doublings: int) -> Callable[[Value], Value]:
+    """Leave room for the peak's own doubling, and for one that rounding may carry it into."""
     # A power of two keeps the grid still from step to step, so a slow average gathers little noise.
-    return lambda peak: maximum(from_bits(to_bits(peak) & _EXPONENT) * 2.0**-doublings, 2.0**-126)
+    factor = 2.0 ** (2 - doublings)
+    return lambda peak: maximum(from_bits(to_bits(peak) & _EXPONENT) * factor, 2.0**-126)
 
 
 def _encode_signed(value: Value, noise: Value, scale: Value) -> Value:
-    code = _compand(abs(value), noise, scale)
-    return where(abs(value) < math.inf, where(value < 0, -code, code), _SIGNED_NAN)
+    code = minimum(_compand(value, noise, scale), _SIGNED_NAN)
+    return where(value < 0, -code, code)
 
 
 def _decode_signed(code: Value, scale: Value) -> Value:
-    value = from_bits(to_bits(_expand(abs(code), scale)) | (code & _SIGN))
-    return where(code == _SIGNED_NAN, math.nan, value)
+    return from_bits(to_bits(_expand(abs(code), scale, _SIGNED_DOUBLINGS)) | (code & _SIGN))
 
 
 def _encode_square(value: Value, noise: Value, scale: Value) -> Value:
-    # Steps are divided by these, so none is rounded down to zero.
-    code = where(value > 0, maximum(_compand(value, noise, scale), 1), 0)
-    return where(abs(value) < math.inf, code, _SQUARE_INFINITY)
+    least = minimum(to_bits(abs(value)), 1)  # Steps are divided by these, so none rounds to zero.
+    return clamp(_compand(value, noise, scale), least, _SQUARE_INFINITY)
 
 
 def _decode_square(code: Value, scale: Value) -> Value:
-    return where((code & 255) == _SQUARE_INFINITY, math.inf, _expand(code & 255, scale))
+    return _expand(code & 255, scale, _SQUARE_DOUBLINGS)
 
 
 _HALVES = {
@@ -119,8 +122,12 @@ _HALVES = {
     torch.float16: Format(torch.float16, 2.0**-10, _to_float16),
 }
 _BLOCKS = {
-    "signed": Format(torch.int8, 2.0**-3, _encode_signed, _decode_signed, _scale_below(14)),
-    "square": Format(torch.int8, 2.0**-3, _encode_square, _decode_square, _scale_below(30)),
+    "signed": Format(
+        torch.int8, 2.0**-3, _encode_signed, _decode_signed, _scale_below(_SIGNED_DOUBLINGS)
+    ),
+    "square": Format(
+        torch.int8, 2.0**-3, _encode_square, _decode_square, _scale_below(_SQUARE_DOUBLINGS)
+    ),
 }
 
 

@@ -67,7 +67,7 @@ def write(state: Stored, name: str, value: Tensor, small: Format | None) -> None
         value = in_order(value.float().view_as(target), order).flatten()
         scales = []
         if small.scale:
-            magnitudes = pad(finite_magnitude(value), (0, -len(value) % BLOCK))
+            magnitudes = pad(finite_magnitude(value).nan_to_num(0), (0, -len(value) % BLOCK))
             state[f"{name}_scale"].copy_(small.scale(magnitudes.view(-1, BLOCK).amax(1)))
             scales.append(state[f"{name}_scale"].repeat_interleave(BLOCK)[: len(value)])
         value = _spread(small.encode(value, noise(index, step), *scales), target, order)
