@@ -95,11 +95,11 @@ class LpBall(VertexOracle, Ball):
         return lp_size(self, x, self.p)
 
     def vertex(self, pull: Value, warm: Value = None) -> Value:
-        def oracle(pull: Tensor) -> Tensor:
-            magnitudes = ops.ratio(pull.abs(), pull.abs().max()) ** (1 / (self.p - 1))
-            return unit_length(magnitudes, self.norm(magnitudes)).copysign(pull)
-
-        return ops.whole(oracle, pull)
+        # Dividing keeps the peak at exactly 1, which a high power needs.
+        relative = ops.ratio(abs(pull), ops.peak(abs(pull))[0])
+        magnitudes = ops.whole(lambda base: base ** (1 / (self.p - 1)), relative)
+        length = ops.dot(magnitudes, relative) ** (1 / self.p)
+        return ops.sign(pull) * unit_length(magnitudes, length)
 
     def project(self, x: Tensor) -> Tensor:
         radius, power = self.absolute_radius(), self.p - 1

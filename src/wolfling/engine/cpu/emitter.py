@@ -15,6 +15,7 @@ from llvmlite import ir
 from torch.fx import Graph, Node
 
 from wolfling import ops
+from wolfling.engine.cpu import jit
 from wolfling.engine.program import Tracer
 
 LANES = 16
@@ -95,6 +96,16 @@ class Emitter(ir.IRBuilder):
         with self.if_then(self.apply(operator.lt, whole, stop), likely=False):
             body(whole, self.apply(operator.lt, self.lane_numbers(), self.sub(stop, whole)))
 
+    def share_out(
+        self, worker: ir.Function, count: Register, grain: Register, job: Register
+    ) -> None:
+        """Call `worker(begin, end, job)` on ranges that make up `count`, on torch's threads."""
+        with self.if_else(self.apply(operator.eq, grain, 0)) as (alone, shared):
+            with alone:
+                self.call(worker, [I64(0), count, job])
+            with shared:
+                self.external(jit.PARALLEL_FOR, I32, I64(0), count, grain, worker, job)
+
     def lane_numbers(self) -> Register:
         return vector(I32)(list(range(LANES)))
 
@@ -121,6 +132,11 @@ class Emitter(ir.IRBuilder):
         else:
             over = [value.type, POINTER]
             self.intrinsic("masked.store", ir.VoidType(), value, address, I32(1), mask, over=over)
+
+    def prefetch(self, address: Register) -> None:
+        """Ask for memory to be brought into the cache. Any address is safe."""
+        read, keep, data = I32(0), I32(3), I32(1)
+        self.intrinsic("prefetch", ir.VoidType(), address, read, keep, data, over=[POINTER])
 
     def intrinsic(
         self, name: str, returns: ir.Type, *args: Register, over: list[ir.Type] | None = None
@@ -227,6 +243,7 @@ class Emitter(ir.IRBuilder):
         return self.select(self.apply(operator.lt, bound, x), bound, x)
 
     def emit_maximum(self, x: Register, bound: Register) -> Register:
+        """A NaN in `bound` is left out, here and in `emit_minimum`."""
         x, bound = self.alike(x, bound)
         return self.select(self.apply(operator.gt, bound, x), bound, x)
 

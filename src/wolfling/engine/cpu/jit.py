@@ -1,6 +1,7 @@
 """Compiles LLVM modules in memory, and links them to torch's thread pool."""
 
 import ctypes
+import os
 import threading
 from functools import cache
 from pathlib import Path
@@ -17,7 +18,19 @@ Kernels run on the threads that have just run the backward pass. A pool of their
 those for the cores, and would not obey `torch.set_num_threads`.
 """
 
+grain = 1 << 14
+"""The fewest entries that are worth a thread. 0 keeps off the thread pool."""
+
 _lock = threading.Lock()
+
+
+def _leave_thread_pool() -> None:
+    global grain
+    grain = 0  # OpenMP's threads do not survive a fork, and the child would wait for them.
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_thread_pool)
 
 
 class Compiled:

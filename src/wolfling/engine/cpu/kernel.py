@@ -37,6 +37,7 @@ from wolfling.engine.passes import Pass, split
 from wolfling.engine.program import REDUCTIONS, Program, is_call, is_field
 
 CHUNK = 16 * BLOCK
+_AHEAD = 2 * BLOCK  # Hardware prefetchers stop at each page, and idle while a block is encoded.
 _ELEMENTS = {
     torch.float64: F64,
     torch.float32: F32,
@@ -55,7 +56,7 @@ class Job(IntEnum):
     OPTIONS = 3  # float64: the recipe's variables
     TENSORS = 4
     ENTRIES = 5
-    GRAIN = 6  # The fewest entries that are worth a thread. 0 keeps off the thread pool.
+    GRAIN = 6  # `jit.grain`
 
 
 class Layout:
@@ -157,12 +158,7 @@ class _Prologue(_TableReader):
             for place, node in sweep.scalar_stores.items():
                 value = self.convert(self.get(self.scalar(node), F64), self.element(place))
                 self.put(value, self.cell(place))
-        entries, grain = self.words[Job.ENTRIES], self.words[Job.GRAIN]
-        with self.if_else(self.apply(operator.eq, grain, 0)) as (alone, shared):
-            with alone:
-                self.call(worker, [I64(0), entries, self.job])
-            with shared:
-                self.external(jit.PARALLEL_FOR, I32, I64(0), entries, grain, worker, self.job)
+        self.share_out(worker, self.words[Job.ENTRIES], self.words[Job.GRAIN], self.job)
         self.ret_void()
 
     def compute(self, node: Node) -> Register | None:
@@ -285,6 +281,7 @@ class _Worker(_TableReader):
     def read(self, place: str, index: Register, mask: Register) -> Register:
         element = self.element(place)
         value = self.get(self.addresses[place], vector(element), index, mask)
+        self.prefetch(self.at(self.addresses[place], element, self.add(index, I64(_AHEAD))))
         if element == I16:
             value = self.emit_from_bits(
                 self.apply(operator.lshift, self.zext(value, vector(I32)), 16)

@@ -1,7 +1,6 @@
 """Binds a kernel to the addresses of many tensors, and runs its passes."""
 
 import ctypes
-import os
 from collections.abc import Iterator
 from typing import Any, cast
 
@@ -20,17 +19,6 @@ from wolfling.engine.program import Program
 
 _BATCH = 1 << 20
 """A program of several passes takes about this many weights at a time, so they stay in cache."""
-
-_grain = 4 * CHUNK
-
-
-def _leave_thread_pool() -> None:
-    global _grain
-    _grain = 0  # OpenMP's threads do not survive a fork, and the child would wait for them.
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_thread_pool)
 
 
 def can_address(member: Member) -> bool:
@@ -123,7 +111,7 @@ class _Batch:
 
     def run(self, grads: list[int], scratch: dict[str, Tensor]) -> None:
         self.rows["grad"][:] = grads
-        self.job[Job.GRAIN] = _grain
+        self.job[Job.GRAIN] = jit.grain
         for place, memory in scratch.items():
             self.rows[place][:] = memory.data_ptr() + memory.itemsize * self.rows["first entry"]
         results = []  # Later passes read these by address.

@@ -1,5 +1,6 @@
 """Who is timed against whom."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -35,6 +36,7 @@ def papers() -> dict[str, Heat]:
     """The two papers' optimizers, against the nearest algorithms that other libraries have."""
     import adabound
 
+    warnings.filterwarnings("ignore", "This overload of", module="adabound")
     return {
         "FWAdaBound": [
             *_ours("FWAdaBound"),

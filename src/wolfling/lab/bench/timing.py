@@ -4,6 +4,7 @@ import random
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import cycle
 from time import perf_counter
 
 import torch
@@ -82,12 +83,16 @@ def interleave(trials: list[Trial], rounds: int) -> list[list[float]]:
 
 def _alone(model: str) -> tuple[list[nn.Parameter], Callable[[], None]]:
     params = [nn.Parameter(0.05 * torch.randn(shape)) for shape in shapes_of(model)]
-    grads = [0.01 * torch.randn_like(param) for param in params]
+    # Under one constant gradient, all of Adam's moves would have the same size.
+    noises = [0.01 * torch.randn(param.numel() + 32) for param in params]
+    turns = cycle(
+        [noise[start:][: p.numel()].view_as(p) for noise, p in zip(noises, params, strict=True)]
+        for start in (0, 16, 32)
+    )
 
     def prepare() -> None:
-        if params[0].grad is None:  # At first, and after a peer that consumes its gradients.
-            for param, grad in zip(params, grads, strict=True):
-                param.grad = grad
+        for param, grad in zip(params, next(turns), strict=True):
+            param.grad = grad
 
     return params, prepare
 
