@@ -6,7 +6,7 @@ calls that each loop over all the tensors in C.
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from operator import is_
 from typing import Any
@@ -17,13 +17,19 @@ from torch._C._dynamo.guards import TensorGuards
 
 from wolfling.engine import plain, shards, storage
 from wolfling.engine.cpu.kernel import compile_program
-from wolfling.engine.cpu.launch import Launch, can_address
+from wolfling.engine.cpu.launch import Launch
+from wolfling.engine.gpu import launch as gpu
 from wolfling.engine.member import Member, RefusedError
-from wolfling.engine.program import Program, Source
+from wolfling.engine.program import Source
 from wolfling.engine.recipe import Recipe
 from wolfling.engine.update import rest, screen, update
 
 _address: Any = Tensor.data_ptr
+_LAUNCHERS: dict[str, list[type[Launch]]] = {
+    "auto": [Launch],
+    "triton": [gpu.Launch, Launch],
+    "torch": [],
+}
 
 
 class Plan:
@@ -48,16 +54,15 @@ class Plan:
         self.outside = [member for member in members if member.is_outside]
         self.lr = recipe.variables.index("lr")
 
-        fusable = [member for member in members if recipe.backend == "auto" and can_address(member)]
+        fusable = {member: launcher for member in members if (launcher := _launcher(member))}
         self.overlapping = _overlapping(fusable)
-        by_program: dict[Program, list[Member]] = defaultdict(list)
-        for member in fusable:
+        self.plain = [m for m in members if m not in fusable or m in self.overlapping]
+        lots = defaultdict(list)
+        for member, launcher in fusable.items():
             if member not in self.overlapping:
-                by_program[member.program].append(member)
-        self.fused = list(map(_Fused, by_program.values()))
-        fused = set(chain.from_iterable(by_program.values()))
-        self.plain = [member for member in members if member not in fused]
-        self.backends = {name for name, used in (("fused", fused), ("torch", self.plain)) if used}
+                lots[launcher, member.program, member.weight.device].append(member)
+        self.fused = [_Fused(launcher, lot) for (launcher, *_), lot in lots.items()]
+        self.backends = {lot.launcher.name for lot in self.fused} | {"torch" for _ in self.plain}
         self.entries = self._entries()
 
     def holds(self, recipe: Recipe, params: list[Tensor], states: list[storage.Stored]) -> bool:
@@ -105,16 +110,15 @@ class Plan:
         return (
             now.program is member.program
             and now.weight.is_set_to(member.weight)
-            and (
-                self.recipe.backend != "auto" or member in self.overlapping or not can_address(now)
-            )
+            and (member in self.overlapping or not _launcher(now))
         )
 
 
 class _Fused:
     """Tensors that share a kernel, and the proof that the addresses it holds are still theirs."""
 
-    def __init__(self, members: list[Member]) -> None:
+    def __init__(self, launcher: type[Launch], members: list[Member]) -> None:
+        self.launcher = launcher
         self.members, self.params = members, [member.param for member in members]
         state = [value for member in members for value in member.state.values()]
         self.state = [value for value in state if isinstance(value, Tensor)]
@@ -127,7 +131,7 @@ class _Fused:
         # What torch.compile checks its inputs with: type, dtype, device, sizes and strides.
         guards: Any = TensorGuards
         self.guards = guards(*params, *grads, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        self.launches: dict[Source, Launch] = {update: Launch(members[0].program, members)}
+        self.launches: dict[Source, Launch] = {update: launcher(members[0].program, members)}
         compile_program(members[0].traced(rest))  # Now, so that no schedule stalls on reaching 0.
 
     def tensors(self) -> Sequence[list[Any]]:
@@ -150,9 +154,14 @@ class _Fused:
 
     def run(self, source: Source, values: list[float]) -> Launch:
         if source not in self.launches:
-            self.launches[source] = Launch(self.members[0].traced(source), self.members)
+            self.launches[source] = self.launcher(self.members[0].traced(source), self.members)
         self.launches[source].run(self.grad_addresses, values)
         return self.launches[source]
+
+
+def _launcher(member: Member) -> type[Launch] | None:
+    launchers = _LAUNCHERS[member.program.recipe.backend]
+    return next((launcher for launcher in launchers if launcher.takes(member)), None)
 
 
 def _same(one: Sequence[object], other: Sequence[object]) -> bool:
@@ -169,7 +178,7 @@ def _require_finite(members: list[Member], squares: list[float]) -> None:
             )
 
 
-def _overlapping(members: list[Member]) -> set[Member]:
+def _overlapping(members: Iterable[Member]) -> set[Member]:
     """The members that share memory with another, and so cannot be stepped at the same time."""
     found, reach, furthest = set(), 0, None
     for member in sorted(members, key=lambda member: member.weight.data_ptr()):

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import TypeAlias
 
 import torch
@@ -65,7 +65,7 @@ def is_barrier(node: Node) -> bool:
     return is_call(node) or node.target in REDUCTIONS
 
 
-class Tracer(GraphAppendingTracer):
+class _Tracer(GraphAppendingTracer):
     def placeholder(self, name: str, field: bool = False) -> Proxy:
         proxy = self.create_proxy("placeholder", name, (), {})
         proxy.node.meta["field"] = field
@@ -77,7 +77,7 @@ class Tracer(GraphAppendingTracer):
 
 
 class _TracedState(State):
-    def __init__(self, tracer: Tracer, recipe: Recipe) -> None:
+    def __init__(self, tracer: _Tracer, recipe: Recipe) -> None:
         self.tracer, self.declared = tracer, recipe.slots
         self.values: dict[str, Proxy] = {}
         self.assignments: list[tuple[str, Node]] = []
@@ -106,7 +106,7 @@ def resolution_of(recipe: Recipe) -> float:
 @lru_cache(maxsize=1024)
 def trace(source: Source, recipe: Recipe, dtype: torch.dtype) -> Program:
     """Record the step. A combination of options that cannot be right raises `ValueError`."""
-    tracer = Tracer(Graph())
+    tracer = _Tracer(Graph())
     state = _TracedState(tracer, recipe)
     returned = source(
         recipe, dtype, state, recipe.options(map(tracer.placeholder, recipe.variables))
@@ -133,3 +133,11 @@ def trace(source: Source, recipe: Recipe, dtype: torch.dtype) -> Program:
     graph.eliminate_dead_code()
     slots = {name: slot for name, slot in recipe.slots.items() if name in state.values}
     return Program(source, recipe, dtype, graph, answer, inputs, state.assignments, slots, formats)
+
+
+@cache
+def trace_function(function: Callable[..., Value], arity: int) -> tuple[list[Node], Node]:
+    """Record a function that is written in `wolfling.ops`, as its inputs and its output."""
+    tracer = _Tracer(Graph())
+    inputs = [tracer.placeholder(f"argument{index}") for index in range(arity)]
+    return [proxy.node for proxy in inputs], function(*inputs).node

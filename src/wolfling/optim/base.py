@@ -43,7 +43,7 @@ class Optimizer(torch.optim.Optimizer):
         super().__init__(params, defaults)
 
     def backends(self) -> set[str]:
-        """Return the back ends that the last step ran on: `"fused"`, `"torch"` or both."""
+        """Return what the last step ran on: some of `"fused"`, `"triton"` and `"torch"`."""
         return {name for plan in self._plans.values() for name in plan.backends}
 
     def add_param_group(self, param_group: Group) -> None:

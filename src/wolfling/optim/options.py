@@ -32,14 +32,15 @@ class EngineOptions(TypedDict, total=False):
             `"euclidean"` without it. By default the set chooses.
         state_dtype: `torch.bfloat16` or `torch.int8` for small state. The default,
             `torch.float32`, means full precision, which for float64 weights is float64.
-        backend: `"auto"` fuses wherever it can. `"torch"` forces plain torch operations.
+        backend: `"auto"` fuses wherever it can on the CPU. `"triton"` fuses on CUDA too, with
+            kernels that have yet to run on a real GPU. `"torch"` forces plain torch operations.
     """
 
     constraint: ConvexSet | None
     method: Literal["frank-wolfe", "project"]
     metric: Literal["adaptive", "euclidean"] | None
     state_dtype: torch.dtype
-    backend: Literal["auto", "torch"]
+    backend: Literal["auto", "torch", "triton"]
 
 
 class SharedOptions(EngineOptions, total=False):
@@ -71,7 +72,7 @@ _CHOICES = {
     "method": ("frank-wolfe", "project"),
     "metric": (None, "adaptive", "euclidean"),
     "state_dtype": ("float32", "bfloat16", "int8"),
-    "backend": ("auto", "torch"),
+    "backend": ("auto", "torch", "triton"),
     "rescale": ("gradient", None),
 }
 _IGNORED = ("foreach", "fused")

@@ -8,15 +8,13 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any, TypeAlias
 
 from llvmlite import ir
-from torch.fx import Graph, Node
+from torch.fx import Node
 
-from wolfling import ops
 from wolfling.engine.cpu import jit
-from wolfling.engine.program import Tracer
+from wolfling.engine.program import trace_function
 
 LANES = 16
 Register: TypeAlias = Any
@@ -215,7 +213,7 @@ class Emitter(ir.IRBuilder):
 
     def inline(self, function: Any, *args: Register) -> Register:
         """Emit a function that is written in `wolfling.ops`."""
-        inputs, output = _traced(function, len(args))
+        inputs, output = trace_function(function, len(args))
         return self.evaluate(output, dict(zip(inputs, args, strict=True)), lambda node: None)
 
     def emit_neg(self, x: Register) -> Register:
@@ -303,10 +301,3 @@ def _as_multiply_add(node: Node) -> tuple[Any, ...]:
             ):
                 return (*product.args, addend)
     return ()
-
-
-@cache
-def _traced(function: Callable[..., ops.Value], arity: int) -> tuple[list[Node], Node]:
-    tracer = Tracer(Graph())
-    inputs = [tracer.placeholder(f"argument{index}") for index in range(arity)]
-    return [proxy.node for proxy in inputs], function(*inputs).node

@@ -21,15 +21,14 @@ _BATCH = 1 << 20
 """A program of several passes takes about this many weights at a time, so they stay in cache."""
 
 
-def can_address(member: Member) -> bool:
-    """Whether the weights and gradient are plain numbers in CPU memory, in one dense layout."""
+def can_address(member: Member, device: str) -> bool:
+    """Whether the weights and gradient are plain numbers on a device, in one dense layout."""
     param, grad = shards.local(member.param), shards.local(member.grad)
     return (
         shards.placed_alike(member.param, member.grad)
-        and (member.program.separable or not member.is_sharded)
+        and param.device.type == device
         and all(map(_is_plain, (param, grad)))
         and param.dtype == grad.dtype
-        and (member.program.dtype != torch.float16 or jit.converts_float16())
         and storage.is_dense(param)
         and storage.same_layout(param, grad)
     )
@@ -38,7 +37,6 @@ def can_address(member: Member) -> bool:
 def _is_plain(tensor: Tensor) -> bool:
     return (
         type(tensor) in (Tensor, torch.nn.Parameter)
-        and tensor.is_cpu
         and tensor.layout == torch.strided
         and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
         and torch._C._has_storage(tensor)
@@ -47,6 +45,16 @@ def _is_plain(tensor: Tensor) -> bool:
 
 class Launch:
     """One program, ready to run on tensors that it can address."""
+
+    name = "fused"
+
+    @staticmethod
+    def takes(member: Member) -> bool:
+        return (
+            (member.program.separable or not member.is_sharded)
+            and (member.program.dtype != torch.float16 or jit.converts_float16())
+            and can_address(member, "cpu")
+        )
 
     def __init__(self, program: Program, members: list[Member]) -> None:
         kernel = compile_program(program)
@@ -149,6 +157,7 @@ class _Batch:
         tensor = call.target(*args)
         if not (
             _is_plain(tensor)
+            and tensor.is_cpu
             and (tensor.dtype, tensor.shape) == (self.layout.working, weight.shape)
             and storage.same_layout(tensor, weight)
         ):

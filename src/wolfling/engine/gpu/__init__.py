@@ -1,0 +1,1 @@
+"""The CUDA back end: one Triton kernel for all the tensors of a separable program."""
