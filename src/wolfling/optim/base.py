@@ -89,7 +89,7 @@ class Optimizer(torch.optim.Optimizer):
     @torch._disable_dynamo
     def _advance(self, work: Iterable[tuple[Hashable, int, list[Tensor]]]) -> None:
         """Step some parameters of some groups. Each lot has a key, under which its plan is kept."""
-        with torch.set_grad_enabled(False):
+        with torch.set_grad_enabled(False), torch._C._DisableAutocast():
             try:
                 ready = [self._prepare(*lot) for lot in work]
             except RefusedError as error:
