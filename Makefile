@@ -1,19 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu
 
 demo: .venv/lab
 	$(BIN)/wolfling compare digits
 	$(BIN)/wolfling compress digits --seeds 2
 
 test: .venv/dev
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
 
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+gpu: .venv/dev
+	$(BIN)/python -c "import torch; torch.cuda.init()"
+	$(BIN)/pytest -q tests/engine/test_triton.py
+	$(BIN)/wolfling bench --device cuda
+	$(BIN)/wolfling bench --device cuda --suite rules --models resnet34,transformer
 
 # Each of these files records that an extra is installed.
 .venv/lab .venv/dev: .venv/%: pyproject.toml

@@ -15,7 +15,14 @@ import wolfling
 from wolfling.lab.errors import InputError
 from wolfling.lab.store import Settings, Store, atomic
 from wolfling.lab.task import Task
-from wolfling.lab.training import MakeOptimizer, Scores, Training, evaluate, seed_generators
+from wolfling.lab.training import (
+    MakeOptimizer,
+    Scores,
+    Training,
+    check_device,
+    evaluate,
+    seed_generators,
+)
 
 CHECKPOINT_SECONDS = 30.0
 """The least time between checkpoints, which are taken at the end of an epoch."""
@@ -51,11 +58,7 @@ class Rehearsal:
     """
 
     def __init__(self, task: Task, device: str) -> None:
-        try:
-            torch.empty(1, device=device).cpu()
-        except (RuntimeError, AssertionError, ImportError) as error:
-            cause = str(error).partition("\n")[0]
-            raise InputError(f"Cannot use the device {device!r}: {cause}") from error
+        check_device(device)
         seed_generators(0)
         self.model = task.model().to(device)
         self.start = {name: value.clone() for name, value in self.model.state_dict().items()}

@@ -199,6 +199,15 @@ def _on(device: str | torch.device, batches: Loader) -> Iterator[tuple[Tensor, T
     return ((inputs.to(device), targets.to(device)) for inputs, targets in batches)
 
 
+def check_device(device: str) -> None:
+    """Raise `InputError` unless tensors can be made on the device."""
+    try:
+        torch.empty(1, device=device).cpu()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"Cannot use the device {device!r}: {cause}") from error
+
+
 def clock(device: str) -> float:
     """Return the time in seconds, once the device has finished its work."""
     if device != "cpu":

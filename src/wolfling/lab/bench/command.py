@@ -2,7 +2,8 @@
 
 import statistics
 from datetime import UTC, datetime
-from typing import Annotated, Literal
+from importlib.util import find_spec
+from typing import Annotated, Any, Literal
 
 import torch
 from typer import Option
@@ -10,16 +11,18 @@ from typer import Option
 from wolfling.lab import arguments
 from wolfling.lab.bench import timing
 from wolfling.lab.bench.entrants import FUSED_ADAM, SUITES, Heat
+from wolfling.lab.bench.memory import memory_section
 from wolfling.lab.bench.shapes import MODELS
 from wolfling.lab.errors import InputError
 from wolfling.lab.report import Estimate, Report, Row, Section
 from wolfling.lab.terminal import progress_bar
+from wolfling.lab.training import check_device
 
 
 def bench(
     suite: Annotated[
-        Literal["papers", "rules", "sets"],
-        Option(help="FWAdaBound and GSAdam, every other rule, or every set."),
+        Literal["papers", "rules", "sets", "memory"],
+        Option(help="FWAdaBound and GSAdam, every other rule, every set, or a process's memory."),
     ] = "papers",
     models: Annotated[
         str, Option(help=f"Whose shapes to step: {', '.join(MODELS)}.")
@@ -33,8 +36,30 @@ def bench(
     ] = False,
     rounds: Annotated[int, Option(min=2, max=10_000, help="Turns for each optimizer.")] = 15,
     out: arguments.Out = arguments.RESULTS,
+    device: arguments.Device = "cpu",
 ) -> None:
     """Time optimizer steps beside other libraries' and the machine's memory bandwidth."""
+    check_device(device)
+    settings: dict[str, Any] = {"started": datetime.now(UTC).isoformat()}  # Never overwritten.
+    if suite == "memory":
+        if device != "cpu":
+            raise InputError("the suite 'memory' measures a process on the CPU")
+        sections = [memory_section()]
+    else:
+        heats = _heats(suite, models, only, in_loop, compiled)
+        settings |= {"in_loop": in_loop, "rounds": rounds, "device": device}
+        sections, probe = [], timing.bandwidth_probe(device)
+        with progress_bar(len(heats)) as show:
+            for done, (title, model, heat) in enumerate(heats):
+                show(done, title)
+                sections.append(Section(title, *_race(heat, model, in_loop, rounds, probe, device)))
+    Report(f"Bench: {suite}", settings, sections).publish(out)
+
+
+def _heats(
+    suite: str, models: str, only: str, in_loop: bool, compiled: bool
+) -> list[tuple[str, str, Heat]]:
+    """Return the title, model and entrants of each table."""
     names = models.replace(",", " ").split()
     known = timing.TRAINABLE if in_loop else tuple(MODELS)
     if not names or set(names) - set(known):
@@ -47,28 +72,18 @@ def bench(
     ]
     if not heats:
         raise InputError(f"no table of the suite {suite!r} has {only!r} in its title")
-
-    sections, probe = [], timing.bandwidth_probe()
-    with progress_bar(len(heats)) as show:
-        for done, (title, model, heat) in enumerate(heats):
-            show(done, title)
-            sections.append(Section(title, *_race(heat, model, in_loop, rounds, probe)))
-    settings = {
-        "suite": suite,
-        "in_loop": in_loop,
-        "rounds": rounds,
-        "started": datetime.now(UTC).isoformat(),  # Timings are never reused or overwritten.
-    }
-    Report(f"Bench: {suite}", settings, sections).publish(out)
+    if compiled and suite == "rules" and not all(map(find_spec, ("heavyball", "torchao"))):
+        raise InputError('the compiled peers need an extra. In a clone: pip install ".[peers]"')
+    return heats
 
 
 def _race(
-    heat: Heat, model: str, in_loop: bool, rounds: int, probe: timing.Runner
+    heat: Heat, model: str, in_loop: bool, rounds: int, probe: timing.Runner, device: str
 ) -> tuple[str, list[Row]]:
     """Time one heat, with fused Adam and the bandwidth probe as yardsticks."""
     field = list(dict.fromkeys([*heat, FUSED_ADAM]))
     torch.compiler.reset()  # Or the compiled peers would run into torch's limit on recompiling.
-    runners = [timing.start(entrant, model, in_loop) for entrant in field]
+    runners = [timing.start(entrant, model, in_loop, device) for entrant in field]
     *times, probed = timing.interleave([runner.trial for runner in (*runners, probe)], rounds)
     seconds = dict(zip(field, times, strict=True))
     rival = min(
@@ -88,7 +103,8 @@ def _race(
             * runner.traffic
             / probe.traffic
             * statistics.median(against(probed, own)),
-            "state bytes per weight": runner.state,
+            "state, bytes / weight": runner.state,
+            "peak, bytes / weight": runner.state + runner.scratch,
             "first step, s": runner.first,
         }
         for entrant, runner, own in zip(field, runners, times, strict=True)

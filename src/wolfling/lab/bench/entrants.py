@@ -29,7 +29,7 @@ Heat = list[Entrant]
 """Optimizers of one algorithm, whose steps are interleaved."""
 
 FUSED_ADAM = Entrant("torch Adam, fused", partial(torch.optim.Adam, fused=True))
-_STATES = {"fp32": torch.float32, "bf16": torch.bfloat16, "int8": torch.int8}
+STATES = {"fp32": torch.float32, "bf16": torch.bfloat16, "int8": torch.int8}
 
 
 def papers() -> dict[str, Heat]:
@@ -49,8 +49,10 @@ def papers() -> dict[str, Heat]:
 
 def rules() -> dict[str, Heat]:
     """Every other rule. One that no library has meets the closest that one does."""
+    sgd = list(_torch("SGD", fused=True, momentum=0.9))
     return {
-        "SGD": [*_ours("SGD", momentum=0.9), *_torch("SGD", fused=True, momentum=0.9)],
+        "SGD": [*_ours("SGD", momentum=0.9), *sgd],
+        "SFW": [*_ours("SFW", constraint=wf.L2Ball()), *sgd],
         "Adagrad": [*_ours("Adagrad"), *_torch("Adagrad", fused=True)],
         "Adadelta": [*_ours("Adadelta"), *_torch("Adadelta"), *_pytorch_optimizer("AdaDelta")],
         "RMSprop": [*_ours("RMSprop"), *_torch("RMSprop"), _heavyball("RMSprop")],
@@ -68,7 +70,7 @@ def sets() -> dict[str, Heat]:
     """Adam in each set, and Frank-Wolfe against projection where that is costly."""
 
     def adam(constraint: Any, name: str = "", is_peer: bool = False, **options: Any) -> Entrant:
-        build = partial(wf.Adam, constraint=constraint, **options)
+        build = partial(_fused, wf.Adam, constraint=constraint, **options)
         return Entrant(name or type(constraint).__name__, build, is_peer)
 
     entrywise = [wf.Box(), wf.L1Ball(), wf.L2Ball(), wf.LpBall(3), wf.Simplex()]
@@ -97,9 +99,13 @@ class _NuclearBallBySVD(wf.NuclearBall):
 
 
 def _ours(name: str, **options: Any) -> Iterator[Entrant]:
-    for label, dtype in _STATES.items():
-        build = partial(getattr(wf, name), state_dtype=dtype, **options)
+    for label, dtype in STATES.items():
+        build = partial(_fused, getattr(wf, name), state_dtype=dtype, **options)
         yield Entrant(f"{name}, {label} state", build, is_peer=False)
+
+
+def _fused(cls: Any, params: list[nn.Parameter], **options: Any) -> torch.optim.Optimizer:
+    return cls(params, backend="triton" if params[0].is_cuda else "auto", **options)
 
 
 def _torch(name: str, fused: bool = False, **options: Any) -> Iterator[Entrant]:

@@ -1,10 +1,11 @@
 """Interleaved timing, so that whatever else the machine does falls on every entrant alike."""
 
+import os
 import random
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import cycle
+from itertools import accumulate, cycle
 from time import perf_counter
 
 import torch
@@ -14,6 +15,7 @@ import wolfling as wf
 from wolfling.lab import models
 from wolfling.lab.bench.entrants import Entrant
 from wolfling.lab.bench.shapes import shapes_of
+from wolfling.lab.training import clock, seed_generators
 
 Trial = Callable[[], float]
 """Does some work, and returns the seconds that the part to be measured took."""
@@ -30,43 +32,56 @@ class Runner:
     Attributes:
         first: Seconds that the first step took, compilation included.
         state: Bytes of state per weight.
+        scratch: The most bytes per weight that torch holds for a step beyond its state.
         traffic: The fewest bytes that a step must read and write.
     """
 
     trial: Trial
     first: float
     state: float
+    scratch: float
     traffic: int
 
 
-def start(entrant: Entrant, model: str, in_loop: bool) -> Runner:
+def start(entrant: Entrant, model: str, in_loop: bool, device: str) -> Runner:
     """Set an entrant up, on its own or behind a real backward pass that makes new gradients."""
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
+    seed_generators(0)
+    with torch.device(device):
         params, prepare = _training(model) if in_loop else _alone(model)
     optimizer = entrant.build(params)
 
     def trial() -> float:
         prepare()
-        began = perf_counter()
+        began = clock(device)
         optimizer.step()
-        return perf_counter() - began
+        return clock(device) - began
 
     first, state = trial(), wf.state_bytes(optimizer)
     weights = sum(param.numel() for param in params)
-    return Runner(trial, first, state / weights, 12 * weights + 2 * state)
+    prepare()
+    scratch = _peak_allocation(optimizer.step)
+    return Runner(trial, first, state / weights, scratch / weights, 12 * weights + 2 * state)
 
 
-def bandwidth_probe() -> Runner:
+def _peak_allocation(work: Callable[[], object]) -> int:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler announces itself.
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        work()
+    assert profile.kineto_results
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(accumulate((event.nbytes() for event in events), initial=0))
+
+
+def bandwidth_probe(device: str) -> Runner:
     """`a.add_(b)` on tensors far larger than any cache."""
-    a, b = torch.ones(2**26), torch.ones(2**26)
+    a, b = torch.ones(2, 2**26, device=device)
 
     def trial() -> float:
-        began = perf_counter()
+        began = clock(device)
         a.add_(b)
-        return perf_counter() - began
+        return clock(device) - began
 
-    return Runner(trial, trial(), 0, 3 * a.nbytes)
+    return Runner(trial, trial(), 0, 0, 3 * a.nbytes)
 
 
 def interleave(trials: list[Trial], rounds: int) -> list[list[float]]:
@@ -99,12 +114,11 @@ def _alone(model: str) -> tuple[list[nn.Parameter], Callable[[], None]]:
 
 def _training(model: str) -> tuple[list[nn.Parameter], Callable[[], None]]:
     network, shape = getattr(models, model)(), _BATCHES[model]
-    generator = torch.Generator().manual_seed(0)
+    batches = cycle([(torch.randn(shape), torch.randint(10, shape[:1])) for _ in range(16)])
 
     def prepare() -> None:
         network.zero_grad()
-        labels = torch.randint(10, shape[:1], generator=generator)
-        outputs = network(torch.randn(shape, generator=generator))
-        nn.functional.cross_entropy(outputs, labels).backward()
+        inputs, labels = next(batches)
+        nn.functional.cross_entropy(network(inputs), labels).backward()
 
     return list(network.parameters()), prepare
