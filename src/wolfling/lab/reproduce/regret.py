@@ -58,7 +58,11 @@ def _problems() -> list[Problem]:
 
 
 def _players(problem: Problem, rounds: int) -> list[Contender]:
-    """Return each optimizer with the step sizes that its analysis asks for."""
+    """Return each optimizer with the step sizes that its analysis asks for.
+
+    The analysis fixes how η falls with T, but its constant is for the worst case. With it, a short
+    game can end before x reaches the best point. Ten times as much shows the slope after that.
+    """
     stream, eta = problem.stream, problem.eta(rounds)
     ogd = {"lr": problem.diameter / problem.gradient, "method": "project"}
     adam: dict[str, Any] = {
@@ -69,6 +73,7 @@ def _players(problem: Problem, rounds: int) -> list[Contender]:
         adam["metric"] = "euclidean"
     return [
         frank_wolfe("FWAdaBound", eta),
+        frank_wolfe("FWAdaBound, 10η", 10 * eta),
         frank_wolfe("FWAdaBound, as printed", eta, safeguards=False),
         Contender("conditional gradient", online.OnlineConditionalGradient, {"lr": eta}),
         Contender("OGD", wf.SGD, ogd, schedules.inverse_sqrt),

@@ -1,0 +1,65 @@
+"""Two and three real processes, over gloo on loopback, against one."""
+
+import os
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from integration import ranks
+from support import identical, python
+
+import wolfling as wf
+
+pytestmark = pytest.mark.xdist_group("distributed")  # One worker starts the processes.
+LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+
+
+@pytest.fixture(scope="module")
+def worlds(tmp_path_factory):
+    """For each number of processes, what each of them saved."""
+    folder, env = tmp_path_factory.mktemp("ranks"), os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK}
+    results = {}
+    for world in (2, 3):
+        code = "from integration import ranks; ranks.main({}, {}, {!r})"
+        with ThreadPoolExecutor(world) as pool:
+            codes = [code.format(rank, world, str(folder)) for rank in range(world)]
+            list(pool.map(lambda code: python(code, env=env), codes))
+        results[world] = [torch.load(folder / f"{world}-{rank}.pt") for rank in range(world)]
+    return results
+
+
+def assert_as_in_one_process(weights, name, sharded):
+    # A shard counts its rounding noise from its own first entry.
+    tolerance = 2e-4 if sharded and "bf16" in name else 1e-9
+    torch.testing.assert_close(weights, ranks.single(name, 4), rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("name", ranks.CASES)
+@pytest.mark.parametrize("way", ["ddp", "zero", "fsdp"])
+def test_many_processes_give_the_weights_of_one(worlds, way, name):
+    for saved in worlds.values():
+        first, *others = (results[way, name] for results in saved)
+        if way == "fsdp" and "int8" in name:
+            assert all("int8 blocks do not reshard" in error for error in (first, *others))
+        else:
+            assert not isinstance(first, str), first
+            assert_as_in_one_process(first, name, way == "fsdp")
+            identical(others, [first] * len(others))
+
+
+@pytest.mark.parametrize("name", ranks.RESUMED)
+def test_a_checkpoint_of_two_processes_resumes_on_three(worlds, name):
+    assert_as_in_one_process(worlds[3][0]["resumed", name], name, sharded=True)
+
+
+def test_shards_are_fused_diagnosed_whole_and_refused_together(worlds):
+    model = ranks.network()
+    optimizer = wf.SGD(model.parameters(), constraint=wf.L2Ball(), **ranks.SMOOTH)
+    ranks.train(model, optimizer, range(2))
+    expected = [pytest.approx(vars(one)) for one in wf.diagnose(optimizer)]
+    for results in worlds[2] + worlds[3]:
+        assert results["inspected"]["backends"] == ["fused"]
+        assert results["inspected"]["diagnoses"] == expected
+        assert "its gradient holds NaN" in results["inspected"]["nan"]
+        assert "before the processes have averaged" in results["early"]

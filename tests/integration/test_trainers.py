@@ -1,0 +1,87 @@
+"""The examples under real trainers, and torch's own tools around a step."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from accelerate.state import AcceleratorState
+from support import identical, noise
+from torch import nn
+
+import wolfling as wf
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate():
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def example(name):
+    return runpy.run_path(str(EXAMPLES / f"{name}.py"))["train"]
+
+
+def error_of(model, width):
+    inputs = noise((100, width), 0)
+    return nn.functional.mse_loss(model.cpu()(inputs), inputs[:, :1])
+
+
+def test_hugging_faces_trainer_learns_and_resumes(tmp_path):
+    train = example("hugging_face_trainer")
+    whole, resumed = train(tmp_path), train(tmp_path, f"{tmp_path}/checkpoint-10")
+    identical(resumed.model.state_dict(), whole.model.state_dict())
+    first, *_, last = (entry["loss"] for entry in whole.state.log_history if "loss" in entry)
+    assert last < 0.6 * first
+    assert [group["weight_decay"] for group in whole.optimizer.param_groups] == [0.01, 0]
+    assert all(state["exp_avg"].dtype == torch.int8 for state in resumed.optimizer.state.values())
+
+
+def test_accelerate_learns_and_resumes(tmp_path):
+    train = example("accelerate_loop")
+    whole, resumed = train(tmp_path), train(tmp_path, resume=True)
+    identical(resumed.state_dict(), whole.state_dict())
+    assert error_of(whole, 8) < 0.3
+
+
+@pytest.mark.filterwarnings("ignore:::lightning")
+def test_lightning_learns_and_resumes(tmp_path):
+    train = example("lightning_module")
+    whole, resumed = train(tmp_path), train(tmp_path, f"{tmp_path}/epoch=0.ckpt")
+    identical(resumed.state_dict(), whole.state_dict())
+    assert error_of(wf.prune(whole.layers, 0.9), 32) < 0.3
+
+
+@pytest.mark.parametrize("compiled", ["nothing", "model", "step"])
+def test_autocast_accumulation_clipping_and_compile_give_torchs_weights(compiled):
+    def train(cls, compiled):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1))
+        optimizer = cls(model.parameters(), lr=0.01)
+        forward = torch.compile(model, backend="aot_eager") if compiled == "model" else model
+        step = optimizer.step
+        step = torch.compile(step, backend="aot_eager") if compiled == "step" else step
+        for batches in noise((4, 2, 10, 8), 0):
+            optimizer.zero_grad()
+            with torch.autocast("cpu"):
+                for inputs in batches:
+                    nn.functional.mse_loss(forward(inputs), inputs[:, :1]).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            step()
+        return model.state_dict()
+
+    torch.testing.assert_close(train(wf.AdamW, compiled), train(torch.optim.AdamW, "nothing"))
+
+
+def test_a_step_inside_autocast_keeps_full_precision(backend):
+    def train(enabled):
+        x = nn.Parameter(noise((40, 50), 0))
+        optimizer = wf.SGD([x], lr=0.1, constraint=wf.NuclearBall(), backend=backend)
+        x.grad = noise((40, 50), 1)
+        with torch.autocast("cpu", enabled=enabled):
+            optimizer.step()
+        return x
+
+    identical(train(True), train(False))
