@@ -2,11 +2,14 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
-from wolfling.lab.reproduce import regret, surfaces
+import wolfling as wf
+from wolfling.lab import models
+from wolfling.lab.reproduce import regret, small_state, surfaces
 from wolfling.lab.reproduce.gradient_sensitive import paper_contenders
 from wolfling.lab.reproduce.normalized_factor import MomentumSensitiveAdam, run_factor
 from wolfling.lab.reproduce.study import Study
@@ -64,6 +67,17 @@ def test_the_factor_is_also_given_fewer_steps(toy, tmp_path):
     study = Study("factor", 1, tmp_path)
     run_factor(study, replace(toy, epochs=5), [0.01], [0.01])
     assert [row["steps"] for row in study.sections[-1].table] == [25] * 5 + [20]
+
+
+def test_only_the_states_type_differs(toy, tmp_path):
+    study = Study("states", 1, tmp_path)
+    wide = replace(toy, model=partial(models.mlp, 4, 300, 2))
+    small_state.compare_states(study, wide, {wf.Adam: 0.01})
+    small_state.prune_with_states(study, wide)
+    trained, pruned = (section.table for section in study.sections)
+    sizes = [row["state (bytes)"] / 2102 for row in trained]
+    assert sizes == pytest.approx([8, 4, 2], rel=0.05)
+    assert len({row["loss"].mean for row in trained}) == len(pruned) - 1 == 3
 
 
 def test_the_momentum_factor_stretches_adams_move():

@@ -16,6 +16,7 @@ from wolfling.lab.schedules import Schedule
 
 MAX_CANDIDATES = 1_000
 MAX_TEXT = 10_000
+STATES = {"fp32": torch.float32, "bf16": torch.bfloat16, "int8": torch.int8}
 
 
 @dataclass(frozen=True)

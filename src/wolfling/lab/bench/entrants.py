@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import wolfling as wf
+from wolfling.lab.contenders import STATES
 from wolfling.sets.shaping import as_matrix
 
 Build = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
@@ -29,7 +30,6 @@ Heat = list[Entrant]
 """Optimizers of one algorithm, whose steps are interleaved."""
 
 FUSED_ADAM = Entrant("torch Adam, fused", partial(torch.optim.Adam, fused=True))
-STATES = {"fp32": torch.float32, "bf16": torch.bfloat16, "int8": torch.int8}
 
 
 def papers() -> dict[str, Heat]:

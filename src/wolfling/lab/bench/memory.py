@@ -10,7 +10,8 @@ from torch import nn
 
 import wolfling as wf
 from wolfling.lab import models
-from wolfling.lab.bench.entrants import FUSED_ADAM, STATES, Build
+from wolfling.lab.bench.entrants import FUSED_ADAM, Build
+from wolfling.lab.contenders import STATES
 from wolfling.lab.report import Row, Section
 
 WIDTH, DEPTH, BATCH = 2048, 24, 8

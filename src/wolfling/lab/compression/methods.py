@@ -58,7 +58,8 @@ def built_in(by: By) -> dict[str, Method]:
     }
 
 
-def _groups(model: nn.Module, goal: Goal, lr: float, **options: Any) -> Groups:
+def ball_groups(model: nn.Module, goal: Goal, lr: float, **options: Any) -> Groups:
+    """Return the recipe's parameter groups for a goal."""
     ramp = min(100, goal.steps // 4)
     if goal.by == "rank":
         return low_rank_groups(model, 1 - goal.level, lr=lr, ramp=ramp, **options)
@@ -66,12 +67,12 @@ def _groups(model: nn.Module, goal: Goal, lr: float, **options: Any) -> Groups:
 
 
 def _constrained(model: nn.Module, goal: Goal, lr: float) -> Optimizer:
-    return wf.Adam(_groups(model, goal, lr), lr=lr / 8)
+    return wf.Adam(ball_groups(model, goal, lr), lr=lr / 8)
 
 
 def _sfw(model: nn.Module, goal: Goal, lr: float) -> Optimizer:
     """SFW takes the same balls, but only learns in wider ones."""
-    return wf.SFW(_groups(model, goal, lr, scale=10), lr)
+    return wf.SFW(ball_groups(model, goal, lr, scale=10), lr)
 
 
 def _gradual(model: nn.Module, goal: Goal, lr: float) -> Optimizer:

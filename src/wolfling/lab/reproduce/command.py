@@ -13,6 +13,7 @@ from wolfling.lab.reproduce.gradient_sensitive import run_mnist
 from wolfling.lab.reproduce.normalized_factor import run_factors
 from wolfling.lab.reproduce.reddi import run_reddi
 from wolfling.lab.reproduce.regret import run_slopes
+from wolfling.lab.reproduce.small_state import run_states
 from wolfling.lab.reproduce.step_costs import GRADIENT, step_costs
 from wolfling.lab.reproduce.study import Study
 from wolfling.lab.reproduce.surfaces import surfaces_section
@@ -21,7 +22,7 @@ from wolfling.lab.store import Store
 from wolfling.lab.tasks.images import mnist
 from wolfling.lab.terminal import console
 
-app = typer.Typer(no_args_is_help=True, help="Repeat the experiments of the two papers.")
+app = typer.Typer(no_args_is_help=True, help="Repeat the experiments of the two papers, and ours.")
 
 
 class Budget(StrEnum):
@@ -104,6 +105,20 @@ def normalized_factor(
     """Try scale-free forms of the factor on MNIST, CIFAR-10 and Penn Treebank, with tuned rates."""
     study = Study("Reproduce normalized factor", seeds, out, device)
     run_factors(study, Location(data, download))
+    study.publish()
+
+
+@app.command()
+def small_state(
+    seeds: arguments.Seeds = 3,
+    data: arguments.Data = None,
+    download: arguments.Download = False,
+    out: arguments.Out = arguments.RESULTS,
+    device: arguments.Device = "cpu",
+) -> None:
+    """Train with fp32, bf16 and int8 state on MNIST, CIFAR-10, Penn Treebank and Fashion-MNIST."""
+    study = Study("Reproduce small state", seeds, out, device)
+    run_states(study, Location(data, download))
     study.publish()
 
 
