@@ -28,6 +28,7 @@ def stored(optimizer, param, name, kind="signed"):
         (wf.Adam, {"state_dtype": torch.int8}, 2.03),
         (wf.Adam, {"state_dtype": torch.bfloat16}, 4),
         (wf.Adam, {"constraint": wf.Box()}, 8),
+        (wf.Adam, {"constraint": wf.KSupport(0.1), "state_dtype": torch.int8}, 4.03),
     ],
 )
 def test_bytes_of_state_per_weight(cls, options, size):

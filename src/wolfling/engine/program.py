@@ -45,6 +45,12 @@ class Program:
     formats: dict[str, Format]
 
     @cached_property
+    def places(self) -> list[str]:
+        """The names of the state's tensors that the step addresses."""
+        blocks = [name for name, small in self.formats.items() if small.scale]
+        return [*self.slots, *(f"{name}_scale" for name in blocks)]
+
+    @cached_property
     def separable(self) -> bool:
         """Whether all that it stores for a weight depends on that weight alone."""
         return not (self.assignments and any(map(is_barrier, self.graph.nodes)))
@@ -114,7 +120,7 @@ def trace(source: Source, recipe: Recipe, dtype: torch.dtype) -> Program:
     answer = None if returned is None else returned.node
 
     kinds = {name: slot.kind for name, slot in recipe.slots.items() if name in state.values}
-    stored = {n: format_of(recipe.state_dtype, k) for n, k in kinds.items() if k != "scalar"}
+    stored = {n: format_of(recipe.dtype_of(n), k) for n, k in kinds.items() if k != "scalar"}
     formats = {
         name: small for name, small in (stored | {"weight": format_of(dtype)}).items() if small
     }

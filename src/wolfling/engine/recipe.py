@@ -11,12 +11,17 @@ from torch import Tensor
 from wolfling.ops import Value
 from wolfling.rules.base import SCALAR, SIGNED, Options, Rule, Slot
 from wolfling.rules.sensitivity import GradientSensitive
-from wolfling.sets import ConvexSet
+from wolfling.sets import Box, ConvexSet
 
 SIZES = ("radius", "next_radius", "last_radius", "taper")
 """The entries of the state that a set fills when it is fitted to a tensor."""
 
-_SLOTS = {"step": SCALAR, "previous_grad": SIGNED, "owed": SIGNED} | dict.fromkeys(SIZES, SCALAR)
+_SLOTS = {
+    "step": SCALAR,
+    "previous_grad": SIGNED,
+    "owed": Slot("signed", steady=True),  # On a box it stays at 0 until a limit binds.
+    **dict.fromkeys(SIZES, SCALAR),
+}
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,14 @@ class Recipe:
     @cached_property
     def slots(self) -> dict[str, Slot]:
         return _SLOTS | self.rule.slots
+
+    def dtype_of(self, slot: str) -> torch.dtype | None:
+        """Return the small type that a slot is stored as, if any."""
+        if slot == "owed" and self.state_dtype and not isinstance(self.constraint, Box):
+            # At a ball's edge, what is owed is longer than the weights, and stays so for thousands
+            # of steps. Rounding it to int8 on each would bury the moves.
+            return torch.bfloat16
+        return self.state_dtype
 
     @cached_property
     def unconstrained(self) -> Self:

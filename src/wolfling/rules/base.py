@@ -21,10 +21,12 @@ class Slot:
         kind: `"signed"` and `"square"` (never negative) hold a number per weight, and tell small
             formats how to spend their bits. `"scalar"` holds one number for the tensor.
         start: The first value, or the name of the option that holds it.
+        steady: Whether most steps leave it as it was, so that it pays to look before writing.
     """
 
     kind: Literal["signed", "square", "scalar"]
     start: float | str = 0.0
+    steady: bool = False
 
 
 SIGNED, SQUARE, SCALAR = Slot("signed"), Slot("square"), Slot("scalar")

@@ -22,6 +22,7 @@ from wolfling.engine.cpu.emitter import (
     F16,
     F32,
     F64,
+    I1,
     I8,
     I16,
     I32,
@@ -198,6 +199,12 @@ class _Worker(_TableReader):
             for place in sweep.stores
             if f"{place}_scale" in layout.places
         }
+        # Whether this block has changed each steady place.
+        self.changed = {
+            place: self.variable(I1)
+            for place, slot in self.program.slots.items()
+            if slot.steady and place in sweep.stores and self.program.separable
+        }
         with self.loop(0, self.words[Job.TENSORS]) as self.tensor:
             self.emit_tensor(*self.args[:2])
         self.ret_void()
@@ -238,17 +245,26 @@ class _Worker(_TableReader):
         }
         for _, peak in self.waiting.values():
             self.put(vector(F32)(None), peak)
+        for flag in self.changed.values():
+            self.put(I1(0), flag)
         self.each_vector(start, stop, self.emit_entries)
-        for place, (_, peak) in self.waiting.items():
-            (largest,) = self.fold(
-                lambda a, b: [self.emit_maximum(*a, *b)], [self.get(peak, vector(F32))]
-            )
+        self.emit_codes([place for place in self.waiting if place not in self.changed], block, stop)
+        for place in sorted(self.changed.keys() & self.waiting.keys()):
+            with self.if_then(self.get(self.changed[place], I1)):
+                self.emit_codes([place], block, stop)
+
+    def emit_codes(self, places: list[str], block: Register, stop: Register) -> None:
+        """Scale and store the block that is waiting for each of these places."""
+        start = self.block_start
+        for place in places:
+            peak = self.get(self.waiting[place][1], vector(F32))
+            (largest,) = self.fold(lambda a, b: [self.emit_maximum(*a, *b)], [peak])
             self.scales[place] = self.inline(self.formats[place].scale, largest)
             self.put(self.scales[place], self.addresses[f"{place}_scale"], block)
 
         def encode(index: Register, mask: Register) -> None:
-            for place, (values, _) in self.waiting.items():
-                value = self.get(values, vector(F32), self.sub(index, start))
+            for place in places:
+                value = self.get(self.waiting[place][0], vector(F32), self.sub(index, start))
                 self.write(place, value, index, mask, self.scales[place])
 
         self.each_vector(start, stop, encode)
@@ -268,6 +284,11 @@ class _Worker(_TableReader):
             total.add([value_of(arg) for arg in node.args], mask)
         # Every load comes before any store, since a place may be both read and written.
         for place, value in [(place, value_of(node)) for place, node in self.sweep.stores.items()]:
+            differs = I1(1)
+            if place in self.changed:
+                lanes = self.fcmp_unordered("!=", value, value_of(self.program.inputs[place]))
+                differs = self.intrinsic("vector.reduce.or", I1, lanes)
+                self.put(self.or_(self.get(self.changed[place], I1), differs), self.changed[place])
             if place in self.waiting:
                 values, peak = self.waiting[place]
                 value = self.convert(value, vector(F32))
@@ -276,7 +297,8 @@ class _Worker(_TableReader):
                 magnitude = magnitude if mask is None else self.emit_where(mask, magnitude, 0)
                 self.put(self.emit_maximum(self.get(peak, vector(F32)), magnitude), peak)
             else:
-                self.write(place, value, index, mask)
+                with self.if_then(differs):
+                    self.write(place, value, index, mask)
 
     def read(self, place: str, index: Register, mask: Register) -> Register:
         element = self.element(place)
