@@ -16,6 +16,7 @@ from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
 from wolfling.engine import plain, shards, storage
+from wolfling.engine.cpu.addresses import Addresses
 from wolfling.engine.cpu.kernel import compile_program
 from wolfling.engine.cpu.launch import Launch
 from wolfling.engine.gpu import launch as gpu
@@ -24,7 +25,6 @@ from wolfling.engine.program import Source
 from wolfling.engine.recipe import Recipe
 from wolfling.engine.update import rest, screen, update
 
-_address: Any = Tensor.data_ptr
 _LAUNCHERS: dict[str, list[type[Launch]]] = {
     "auto": [Launch],
     "triton": [gpu.Launch, Launch],
@@ -120,14 +120,13 @@ class _Fused:
     def __init__(self, launcher: type[Launch], members: list[Member]) -> None:
         self.launcher = launcher
         self.members, self.params = members, [member.param for member in members]
-        state = [value for member in members for value in member.state.values()]
-        self.state = [value for value in state if isinstance(value, Tensor)]
+        state = [member.state[name] for member in members for name in members[0].program.places]
+        self.fixed = self.params + state
         self.is_sharded = any(member.is_sharded for member in members)
-        params, grads, state = self.tensors()
-        self.addresses = list(map(_address, params + state))
-        self.grad_addresses = list(map(_address, grads))
+        params, grads, fixed = self.tensors()
+        self.addresses = Addresses(fixed, grads)
         # While its old memory is held, state that is given new memory must change its address.
-        self.memory = [tensor.untyped_storage() for tensor in state]
+        self.memory = [tensor.untyped_storage() for tensor in fixed[len(params) :]]
         # What torch.compile checks its inputs with: type, dtype, device, sizes and strides.
         guards: Any = TensorGuards
         self.guards = guards(*params, *grads, dynamic_dims_sizes=None, dynamic_dims_strides=None)
@@ -135,27 +134,22 @@ class _Fused:
         compile_program(members[0].traced(rest))  # Now, so that no schedule stalls on reaching 0.
 
     def tensors(self) -> Sequence[list[Any]]:
-        """This process's part of the weights, the gradients and the state."""
-        tensors = self.params, [param.grad for param in self.params], self.state
+        """This process's part of the weights, the gradients, and the weights with the state."""
+        tensors = self.params, [param.grad for param in self.params], self.fixed
         return [list(map(shards.local, some)) for some in tensors] if self.is_sharded else tensors
 
     def holds(self) -> bool:
-        params, grads, state = self.tensors()
-        if not self.guards.check(*params, *grads):
-            return False
-        if self.is_sharded and not all(shards.placed_alike(p, p.grad) for p in self.params):
-            return False
-        empty = self.grad_addresses.count(0)
-        self.grad_addresses = list(map(_address, grads))
+        params, grads, fixed = self.tensors()
         return (
-            self.grad_addresses.count(0) == empty
-            and list(map(_address, params + state)) == self.addresses
+            self.guards.check(*params, *grads)
+            and (not self.is_sharded or all(shards.placed_alike(p, p.grad) for p in self.params))
+            and self.addresses.follow(fixed, grads)
         )
 
     def run(self, source: Source, values: list[float]) -> Launch:
         if source not in self.launches:
             self.launches[source] = self.launcher(self.members[0].traced(source), self.members)
-        self.launches[source].run(self.grad_addresses, values)
+        self.launches[source].run(self.addresses.moving, values)
         return self.launches[source]
 
 

@@ -89,13 +89,16 @@ class Optimizer(torch.optim.Optimizer):
     @torch._disable_dynamo
     def _advance(self, work: Iterable[tuple[Hashable, int, list[Tensor]]]) -> None:
         """Step some parameters of some groups. Each lot has a key, under which its plan is kept."""
-        with torch.set_grad_enabled(False), torch._C._DisableAutocast():
-            try:
-                ready = [self._prepare(*lot) for lot in work]
-            except RefusedError as error:
-                raise RuntimeError(f"cannot step {self.name_of(error.param)}: {error}") from None
-            for plan, values in ready:
-                plan.run(values)
+        recording = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)  # `no_grad` would add a twentieth to a small step.
+        try:
+            with torch._C._DisableAutocast():
+                for plan, values in [self._prepare(*lot) for lot in work]:
+                    plan.run(values)
+        except RefusedError as error:
+            raise RuntimeError(f"cannot step {self.name_of(error.param)}: {error}") from None
+        finally:
+            torch._C._set_grad_enabled(recording)
 
     def _prepare(self, key: Hashable, index: int, params: list[Tensor]) -> tuple[Plan, list[float]]:
         group = self.param_groups[index]

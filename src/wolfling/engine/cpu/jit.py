@@ -42,9 +42,9 @@ class Compiled:
             self._engine = llvm.create_mcjit_compiler(optimise(module, machine), machine)
             self._engine.finalize_object()
 
-    def function(self, name: str, *argument_types: Any) -> Any:
-        """Return a function that releases the GIL while it runs."""
-        return ctypes.CFUNCTYPE(None, *argument_types)(self._engine.get_function_address(name))
+    def function(self, name: str, *argument_types: Any, convention: Any = ctypes.CFUNCTYPE) -> Any:
+        """Return a function that, by default, releases the GIL while it runs."""
+        return convention(None, *argument_types)(self._engine.get_function_address(name))
 
 
 def optimise(module: ir.Module, machine: llvm.TargetMachine) -> llvm.ModuleRef:
@@ -76,5 +76,7 @@ def _initialise() -> None:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     (library,) = (Path(torch.__file__).parent / "lib").glob("*torch_cpu.[sd][oyl]*")
-    function = getattr(ctypes.CDLL(str(library)), PARALLEL_FOR)
-    llvm.add_symbol(PARALLEL_FOR, ctypes.cast(function, ctypes.c_void_p).value)
+    owners = {PARALLEL_FOR: ctypes.CDLL(str(library))}
+    owners |= dict.fromkeys(("PyList_Size", "PyList_GetItem"), ctypes.pythonapi)
+    for name, owner in owners.items():
+        llvm.add_symbol(name, ctypes.cast(getattr(owner, name), ctypes.c_void_p).value)

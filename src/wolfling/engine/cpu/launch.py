@@ -24,10 +24,11 @@ _BATCH = 1 << 20
 def can_address(member: Member, device: str) -> bool:
     """Whether the weights and gradient are plain numbers on a device, in one dense layout."""
     param, grad = shards.local(member.param), shards.local(member.grad)
+    state = (shards.local(member.state[name]) for name in member.program.places)
     return (
         shards.placed_alike(member.param, member.grad)
         and param.device.type == device
-        and all(map(_is_plain, (param, grad)))
+        and all(map(_is_plain, (param, grad, *state)))
         and param.dtype == grad.dtype
         and storage.is_dense(param)
         and storage.same_layout(param, grad)
@@ -63,7 +64,7 @@ class Launch:
         self.scratch = [place for place in kernel.layout.places if place.startswith("scratch")]
         self.dtype = kernel.layout.working
 
-    def run(self, grads: list[int], values: list[Any]) -> None:
+    def run(self, grads: np.ndarray, values: list[Any]) -> None:
         """Step every tensor, given the address of each gradient and the recipe's variables."""
         self.options[:] = values
         scratch = {}
@@ -117,7 +118,7 @@ class _Batch:
         words = *addresses, ctypes.addressof(options), len(members), counts.sum(), 0
         self.job = (ctypes.c_int64 * len(Job))(*words)
 
-    def run(self, grads: list[int], scratch: dict[str, Tensor]) -> None:
+    def run(self, grads: np.ndarray, scratch: dict[str, Tensor]) -> None:
         self.rows["grad"][:] = grads
         self.job[Job.GRAIN] = jit.grain
         for place, memory in scratch.items():

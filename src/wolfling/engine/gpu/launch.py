@@ -42,7 +42,7 @@ class Launch(launch.Launch):
         chunks = -(-self.batch.rows["count"] // CHUNK)
         self.owners = self.upload(np.arange(len(members)).repeat(chunks))
 
-    def run(self, grads: list[int], values: list[Any]) -> None:
+    def run(self, grads: np.ndarray, values: list[Any]) -> None:
         super().run(grads, values)
         table, scalars = self.batch.table, self.batch.scalars.view(np.int64)
         words = self.upload(np.concatenate([table, scalars], axis=None))
