@@ -90,19 +90,13 @@ def _race(
         (one for one in heat if one.is_peer), key=lambda one: statistics.median(seconds[one])
     )
 
-    def against(yardstick: list[float], own: list[float]) -> list[float]:
-        return [theirs / ours for theirs, ours in zip(yardstick, own, strict=True)]
-
     rows: list[Row] = [
         {
             "optimizer": entrant.name,
             "ms per step": 1e3 * statistics.median(own),
-            "speed / fastest peer": Estimate.of(against(seconds[rival], own)),
-            "speed / fused Adam": Estimate.of(against(seconds[FUSED_ADAM], own)),
-            "% of bandwidth": 100
-            * runner.traffic
-            / probe.traffic
-            * statistics.median(against(probed, own)),
+            "speed / fastest peer": _speed(own, seconds[rival]),
+            "speed / fused Adam": _speed(own, seconds[FUSED_ADAM]),
+            "% of bandwidth": 100 * runner.traffic / probe.traffic * _speed(own, probed).mean,
             "state, bytes / weight": runner.state,
             "peak, bytes / weight": runner.state + runner.scratch,
             "first step, s": runner.first,
@@ -111,7 +105,14 @@ def _race(
     ]
     text = (
         f"The fastest peer is {rival.name}. On {torch.get_num_threads()} threads, a.add_(b) moves "
-        f"{probe.traffic / statistics.median(probed) / 1e9:.0f} GB/s. Ratios are the mean and "
-        f"standard deviation over {rounds} interleaved rounds."
+        f"{probe.traffic / statistics.median(probed) / 1e9:.0f} GB/s. Ratios are the median ± half "
+        f"the interquartile range of {rounds} interleaved rounds."
     )
     return text, rows
+
+
+def _speed(own: list[float], yardstick: list[float]) -> Estimate:
+    """Compare round by round, and let no interrupted round sway the result."""
+    ratios = [theirs / ours for theirs, ours in zip(yardstick, own, strict=True)]
+    low, middle, high = statistics.quantiles(ratios, method="inclusive")
+    return Estimate(middle, (high - low) / 2)

@@ -33,7 +33,7 @@ class Runner:
         first: Seconds that the first step took, compilation included.
         state: Bytes of state per weight.
         scratch: The most bytes per weight that torch holds for a step beyond its state.
-        traffic: The fewest bytes that a step must read and write.
+        traffic: The bytes of reading the gradient, and reading and writing the weights and state.
     """
 
     trial: Trial

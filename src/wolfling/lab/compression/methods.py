@@ -67,7 +67,8 @@ def ball_groups(model: nn.Module, goal: Goal, lr: float, **options: Any) -> Grou
 
 
 def _constrained(model: nn.Module, goal: Goal, lr: float) -> Optimizer:
-    return wf.Adam(ball_groups(model, goal, lr), lr=lr / 8)
+    """The parameters outside the balls keep Adam's usual rate."""
+    return wf.Adam(ball_groups(model, goal, lr), lr=ADAM.lr)
 
 
 def _sfw(model: nn.Module, goal: Goal, lr: float) -> Optimizer:

@@ -1,11 +1,12 @@
 """The experiments of Wang et al. (2022): five networks, against running time."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import wolfling as wf
 from wolfling.lab import schedules
-from wolfling.lab.comparison import Comparison
+from wolfling.lab.comparison import Comparison, Outcome
 from wolfling.lab.contenders import Contender
 from wolfling.lab.report import Section, panels
 from wolfling.lab.reproduce.study import Study
@@ -13,7 +14,7 @@ from wolfling.lab.reproduce.workloads import Workload
 from wolfling.lab.summary import draw_epochs
 
 PAPER_RATES = [1e-2, 5e-3, 1e-3, 5e-4, 1e-4]
-GLIMPSE_STEPS = 5
+GLIMPSE_STEPS = 200
 _FIGURES = (
     ("accuracy", "train", "loss"),
     ("accuracy", "train", "accuracy"),
@@ -58,14 +59,21 @@ def run_paper(study: Study, workloads: Sequence[Workload]) -> None:
 
 
 def run_reduced(study: Study, workloads: Sequence[Workload]) -> None:
-    """Rank the optimizers on narrow networks, then take a few steps on the published ones."""
+    """Rank the optimizers on narrow networks, then start to train the published ones."""
     text = "REDUCED: a narrow relative of the paper's network, with linear decay."
     ranked = [study.compare(w.narrow, contenders(w, full=False), text) for w in workloads]
     _add_figures(study, ranked)
-    for workload in workloads:
-        untuned = [c for c in contenders(workload, full=False) if c.candidates() == [{}]]
-        text = "REDUCED: the published network on a few small batches. It ranks nothing."
-        study.compare(workload.glimpse(GLIMPSE_STEPS), untuned, text, seeds=1)
+    for workload, narrow in zip(workloads, ranked, strict=True):
+        entries = zip(contenders(workload, full=False), narrow.outcomes, strict=True)
+        pair = [_as_chosen(c, o) for c, o in entries if c.name in ("FWAdaBound, tuned", "AdaBound")]
+        text = "REDUCED: the published network at the narrow one's rates. It ranks nothing."
+        study.compare(workload.glimpse(GLIMPSE_STEPS), pair, text, seeds=1)
+
+
+def _as_chosen(contender: Contender, outcome: Outcome) -> Contender:
+    """Fix the searched options at those that validated best."""
+    chosen = contender.candidates()[list(outcome.search).index(outcome.chosen)]
+    return replace(contender, options={**contender.options, **chosen})
 
 
 def _add_figures(study: Study, comparisons: list[Comparison]) -> None:

@@ -8,7 +8,7 @@ from torch import nn
 
 import wolfling as wf
 from wolfling.lab import compression
-from wolfling.lab.compression.methods import Goal, Method, ball_groups
+from wolfling.lab.compression.methods import ADAM, Goal, Method, ball_groups
 from wolfling.lab.contenders import STATES, Contender
 from wolfling.lab.data import Location
 from wolfling.lab.reproduce.study import Study
@@ -23,7 +23,7 @@ def run_states(study: Study, where: Location) -> None:
     lstm = WORKLOADS["lstm1"](where).narrow
     compare_states(study, lenet, {wf.Adam: 1e-3, wf.FWAdaBound: 1e-3})
     compare_states(study, cnn, {wf.Adam: 5e-3})
-    compare_states(study, lstm, {wf.Adam: 3e-2, wf.FWAdaBound: 1e-1})
+    compare_states(study, lstm, {wf.Adam: 3e-2, wf.FWAdaBound: 3e-1})
     prune_with_states(study, mlp)
 
 
@@ -41,7 +41,7 @@ def prune_with_states(study: Study, task: Task) -> None:
     """Train for 95% sparsity with each type of state, and prune."""
 
     def adam(dtype: torch.dtype, model: nn.Module, goal: Goal, lr: float) -> wf.Adam:
-        return wf.Adam(ball_groups(model, goal, lr), lr / 8, state_dtype=dtype)
+        return wf.Adam(ball_groups(model, goal, lr), ADAM.lr, state_dtype=dtype)
 
     methods = [Method(f"KSupport, {label}", partial(adam, d), 2e-2) for label, d in STATES.items()]
     found = compression.compress(

@@ -37,14 +37,16 @@ class Workload:
     fw_rates: list[float]
 
     def glimpse(self, steps: int) -> Task:
-        """Return the published network on a few batches, to show that it runs and at what cost."""
+        """Return the published network on its first batches, with a tenth as many to score it."""
         full = self.full
         seed_generators(0)  # Fixes the crops.
-        train, validation, test = (
-            list(islice(_smaller(part), count))
-            for part, count in ((full.train, steps), (full.validation, 1), (full.test, 1))
+        train = list(islice(_smaller(full.train), steps))
+        validation, test = (
+            list(islice(_smaller(part), steps // 10)) for part in (full.validation, full.test)
         )
-        return replace(full, train=train, validation=validation, test=test, epochs=1)
+        return replace(
+            full, train=train, validation=validation, test=test, epochs=1, schedule=schedules.linear
+        )
 
 
 def _smaller(loader: Loader) -> Loader:
@@ -102,7 +104,7 @@ def _text(layers: int, where: data.Location) -> Workload:
         weight_decay=1.2e-6,
         final_lr=30,
         adam_rates=[1e-2, 3e-2, 1e-1],
-        fw_rates=[1e-2, 3e-2, 1e-1, 3e-1, 1.0],
+        fw_rates=[3e-2, 1e-1, 3e-1, 1.0, 3.0],
     )
 
 
