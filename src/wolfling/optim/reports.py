@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from wolfling import ops
 from wolfling.engine import shards, storage
@@ -24,7 +25,7 @@ def state_bytes(optimizer: torch.optim.Optimizer) -> int:
             return sum(size(getattr(value, name)) for name in value.__tensor_flatten__()[0])
         return value.nbytes
 
-    return sum(size(value) for state in optimizer.state.values() for value in state.values())
+    return sum(map(size, tree_leaves(list(optimizer.state.values()))))
 
 
 @dataclass(frozen=True)
