@@ -2,7 +2,7 @@
 
 It needs `transformers`, `accelerate` and the `lab` extra:
 
-    python examples/fine_tune_distilgpt2.py DIR --optimizer FWAdaBound --lr 1e-3 --state int8
+    python examples/fine_tune_distilgpt2.py DIR --optimizer FWAdaBound --lr 1e-2 --state int8
 """
 
 import tempfile
