@@ -14,7 +14,8 @@ from support import ELEMENTWISE, ON_SETS, SETS, feed, identical, noise, paramete
 import wolfling as wf
 from wolfling import ops
 from wolfling.engine.cpu import jit, select
-from wolfling.engine.cpu.kernel import Layout, write_module
+from wolfling.engine.cpu.kernel import write_module
+from wolfling.engine.layout import Layout
 
 LARGE = (70, 1001), (33,), (4097, 3)
 fused_builds = [one for one in ELEMENTWISE[::4] + ON_SETS if "auto" in one.id]

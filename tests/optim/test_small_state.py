@@ -97,6 +97,22 @@ def test_a_tiny_move_still_owed_is_not_lost_beside_a_huge_one(state_dtype):
 
 
 @small_states
+def test_small_state_finds_the_same_point_on_a_balls_edge(state_dtype):
+    """What is owed there is long, and rounding it coarsely would shake the weights loose."""
+
+    def distance(dtype):
+        (x,), target = parameters((50, 40)), noise((50, 40), 5)
+        ball = wf.KSupport(0.02, radius=5)
+        optimizer = wf.SGD([x], lr=0.01, constraint=ball, state_dtype=dtype)
+        for _ in range(600):
+            x.grad = x.detach() - target
+            optimizer.step()
+        return (x - ball.project(target)).norm().item()
+
+    assert distance(state_dtype) < distance(torch.float32) + 0.25
+
+
+@small_states
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_small_state_trains_as_full_state_does(name, state_dtype):
     def loss_after(dtype):

@@ -7,85 +7,23 @@ places and each chunk keeps its own partial sums, so no result depends on the nu
 
 import ctypes
 import operator
-from enum import IntEnum
 from functools import lru_cache
-from typing import Any, cast
+from typing import cast
 
-import torch
 from llvmlite import ir
 from torch.fx import Node
 
-from wolfling import ops
-from wolfling.engine import formats
 from wolfling.engine.cpu import jit
 from wolfling.engine.cpu.emitter import (
-    F16,
-    F32,
     F64,
-    I1,
-    I8,
-    I16,
-    I32,
-    I64,
-    POINTER,
-    Emitter,
     Register,
-    vector,
 )
 from wolfling.engine.cpu.reductions import Accumulator
-from wolfling.engine.formats import BLOCK, working_dtype
-from wolfling.engine.passes import Pass, split
-from wolfling.engine.program import REDUCTIONS, Program, is_call, is_field
-
-CHUNK = 16 * BLOCK
-_AHEAD = 2 * BLOCK  # Hardware prefetchers stop at each page, and idle while a block is encoded.
-_ELEMENTS = {
-    torch.float64: F64,
-    torch.float32: F32,
-    torch.float16: F16,
-    torch.bfloat16: I16,
-    torch.int8: I8,
-}
-
-
-class Job(IntEnum):
-    """The 64-bit words of a kernel's one argument."""
-
-    TABLE = 0  # int64 [row, tensor]: `Layout.rows`
-    SCALARS = 1  # float64 [tensor, scalar]: `Layout.scalars`
-    PARTIALS = 2  # float64 [chunk, part of a reduction]: `Layout.partials`
-    OPTIONS = 3  # float64: the recipe's variables
-    TENSORS = 4
-    ENTRIES = 5
-    GRAIN = 6  # `jit.grain`
-
-
-class Layout:
-    """Where a program's kernels find things.
-
-    Attributes:
-        places: The dtype of each tensor that the kernels address.
-        rows: The rows of the table: each tensor's count, first entry, first chunk and addresses.
-    """
-
-    def __init__(self, program: Program) -> None:
-        self.program, self.passes = program, split(program)
-        self.working = working_dtype(program.dtype)
-        self.places = {"grad": program.dtype, "weight": program.dtype}
-        for name in program.slots:
-            small = program.formats.get(name)
-            self.places[name] = small.dtype if small else self.working
-            if small and small.scale:
-                self.places[f"{name}_scale"] = torch.float32
-        if "step" in self.places:
-            self.places["step"] = torch.float64
-        for sweep in self.passes:
-            for place in (*sweep.loads.values(), *sweep.stores):
-                self.places.setdefault(place, self.working)
-        self.rows = _numbered(["count", "first entry", "first chunk", *self.places])
-        self.scalars = _numbered([node for sweep in self.passes for node in sweep.scalars])
-        reductions = [node for sweep in self.passes for node in sweep.reductions]
-        self.partials = _numbered([(node, part) for node in reductions for part in range(2)])
+from wolfling.engine.cpu.tables import Job, TableReader
+from wolfling.engine.cpu.worker import Worker
+from wolfling.engine.layout import Layout
+from wolfling.engine.passes import Pass
+from wolfling.engine.program import REDUCTIONS, Program, is_call
 
 
 class Kernel:
@@ -106,46 +44,12 @@ compile_program = lru_cache(maxsize=256)(Kernel)
 def write_module(layout: Layout) -> ir.Module:
     module = ir.Module()
     for number, sweep in enumerate(layout.passes):
-        worker = _Worker(module, f"work{number}", layout, sweep)
+        worker = Worker(module, f"work{number}", layout, sweep)
         _Prologue(module, f"pass{number}", layout, sweep, worker.function)
     return module
 
 
-class _TableReader(Emitter):
-    """A function whose last argument is a job."""
-
-    def __init__(self, module: ir.Module, name: str, layout: Layout, *args: ir.Type) -> None:
-        super().__init__(module, name, *args, POINTER)
-        self.layout, self.program, self.job = layout, layout.program, self.args[-1]
-        self.words = {
-            word: self.get(self.job, POINTER if word < Job.TENSORS else I64, word) for word in Job
-        }
-        self.tensor: Register = None
-
-    def cell(self, row: str) -> Register:
-        index = self.mul(self.words[Job.TENSORS], I64(self.layout.rows[row]))
-        kind = POINTER if row in self.layout.places else I64
-        return self.get(self.words[Job.TABLE], kind, self.add(index, self.tensor))
-
-    def scalar(self, node: Node) -> Register:
-        return self.entry(Job.SCALARS, self.tensor, self.layout.scalars, node)
-
-    def partial(self, chunk: Register, node: Node, part: int) -> Register:
-        row = self.add(self.cell("first chunk"), chunk)
-        return self.entry(Job.PARTIALS, row, self.layout.partials, (node, part))
-
-    def entry(self, word: Job, row: Register, columns: dict[Any, int], key: Any) -> Register:
-        index = self.add(self.mul(row, I64(len(columns))), I64(columns[key]))
-        return self.at(self.words[word], F64, index)
-
-    def chunks_before(self, entry: Register) -> Register:
-        return self.sdiv(self.add(entry, I64(CHUNK - 1)), I64(CHUNK))
-
-    def element(self, place: str) -> ir.Type:
-        return _ELEMENTS[self.layout.places[place]]
-
-
-class _Prologue(_TableReader):
+class _Prologue(TableReader):
     """`pass(job)`: each tensor's scalars, then the workers."""
 
     def __init__(
@@ -182,151 +86,3 @@ class _Prologue(_TableReader):
         if name in variables:
             return self.get(self.words[Job.OPTIONS], F64, variables.index(name))
         return self.cell(name) if name == "count" else self.get(self.cell(name), self.element(name))
-
-
-class _Worker(_TableReader):
-    """`work(begin, end, job)`: every chunk that starts in a range of the entries."""
-
-    def __init__(self, module: ir.Module, name: str, layout: Layout, sweep: Pass) -> None:
-        super().__init__(module, name, layout, I64, I64)
-        self.sweep, self.real = sweep, vector(_ELEMENTS[layout.working])
-        self.formats = self.program.formats
-        # Every other pass starts where the last one ended, on what is still in the cache.
-        self.backwards = layout.passes.index(sweep) % 2
-        # A block's scale depends on all of its values, so they wait here until it is known.
-        self.waiting = {
-            place: (self.variable(F32, BLOCK), self.variable(vector(F32)))
-            for place in sweep.stores
-            if f"{place}_scale" in layout.places
-        }
-        # Whether this block has changed each steady place.
-        self.changed = {
-            place: self.variable(I1)
-            for place, slot in self.program.slots.items()
-            if slot.steady and place in sweep.stores and self.program.separable
-        }
-        with self.loop(0, self.words[Job.TENSORS]) as self.tensor:
-            self.emit_tensor(*self.args[:2])
-        self.ret_void()
-
-    def emit_tensor(self, begin: Register, end: Register) -> None:
-        count, first = self.cell("count"), self.cell("first entry")
-        chunks = [
-            self.chunks_before(self.inline(ops.clamp, self.sub(bound, first), 0, count))
-            for bound in (begin, end)
-        ]
-        with self.if_then(self.apply(operator.lt, *chunks)):
-            self.addresses = {place: self.cell(place) for place in self.layout.places}
-            self.scalars = {node: self.get(self.scalar(node), F64) for node in self.layout.scalars}
-            with self.loop(*chunks) as chunk:
-                if self.backwards:
-                    chunk = self.sub(self.add(*chunks), self.add(chunk, I64(1)))
-                start = self.mul(chunk, I64(CHUNK))
-                self.emit_chunk(chunk, start, self.emit_minimum(self.add(start, I64(CHUNK)), count))
-
-    def emit_chunk(self, chunk: Register, start: Register, stop: Register) -> None:
-        self.totals = {n: Accumulator(self, n.target, self.real) for n in self.sweep.reductions}
-        if any(small.scale for small in self.formats.values()):
-            with self.loop(start, stop, BLOCK) as first:
-                self.emit_block(first, self.emit_minimum(self.add(first, I64(BLOCK)), stop))
-        else:
-            self.each_vector(start, stop, self.emit_entries)
-        for node, total in self.totals.items():
-            for part, value in enumerate(total.folded()):
-                self.put(self.convert(value, F64), self.partial(chunk, node, part))
-
-    def emit_block(self, start: Register, stop: Register) -> None:
-        block = self.udiv(start, I64(BLOCK))
-        self.block_start = start
-        self.scales = {
-            place: self.get(self.addresses[f"{place}_scale"], F32, block)
-            for place, small in self.formats.items()
-            if small.scale
-        }
-        for _, peak in self.waiting.values():
-            self.put(vector(F32)(None), peak)
-        for flag in self.changed.values():
-            self.put(I1(0), flag)
-        self.each_vector(start, stop, self.emit_entries)
-        self.emit_codes([place for place in self.waiting if place not in self.changed], block, stop)
-        for place in sorted(self.changed.keys() & self.waiting.keys()):
-            with self.if_then(self.get(self.changed[place], I1)):
-                self.emit_codes([place], block, stop)
-
-    def emit_codes(self, places: list[str], block: Register, stop: Register) -> None:
-        """Scale and store the block that is waiting for each of these places."""
-        start = self.block_start
-        for place in places:
-            peak = self.get(self.waiting[place][1], vector(F32))
-            (largest,) = self.fold(lambda a, b: [self.emit_maximum(*a, *b)], [peak])
-            self.scales[place] = self.inline(self.formats[place].scale, largest)
-            self.put(self.scales[place], self.addresses[f"{place}_scale"], block)
-
-        def encode(index: Register, mask: Register) -> None:
-            for place in places:
-                value = self.get(self.waiting[place][0], vector(F32), self.sub(index, start))
-                self.write(place, value, index, mask, self.scales[place])
-
-        self.each_vector(start, stop, encode)
-
-    def emit_entries(self, index: Register, mask: Register) -> None:
-        def fetch(node: Node) -> Register:
-            if node in self.sweep.loads:
-                return self.read(self.sweep.loads[node], index, mask)
-            return None if is_field(node) else self.scalars[node]
-
-        known: dict[Node, Register] = {}
-
-        def value_of(node: Any) -> Register:
-            return self.convert(self.evaluate(node, known, fetch), self.real)
-
-        for node, total in self.totals.items():
-            total.add([value_of(arg) for arg in node.args], mask)
-        # Every load comes before any store, since a place may be both read and written.
-        for place, value in [(place, value_of(node)) for place, node in self.sweep.stores.items()]:
-            differs = I1(1)
-            if place in self.changed:
-                lanes = self.fcmp_unordered("!=", value, value_of(self.program.inputs[place]))
-                differs = self.intrinsic("vector.reduce.or", I1, lanes)
-                self.put(self.or_(self.get(self.changed[place], I1), differs), self.changed[place])
-            if place in self.waiting:
-                values, peak = self.waiting[place]
-                value = self.convert(value, vector(F32))
-                self.put(value, values, self.sub(index, self.block_start))
-                magnitude = self.inline(formats.finite_magnitude, value)
-                magnitude = magnitude if mask is None else self.emit_where(mask, magnitude, 0)
-                self.put(self.emit_maximum(self.get(peak, vector(F32)), magnitude), peak)
-            else:
-                with self.if_then(differs):
-                    self.write(place, value, index, mask)
-
-    def read(self, place: str, index: Register, mask: Register) -> Register:
-        element = self.element(place)
-        value = self.get(self.addresses[place], vector(element), index, mask)
-        self.prefetch(self.at(self.addresses[place], element, self.add(index, I64(_AHEAD))))
-        if element == I16:
-            value = self.emit_from_bits(
-                self.apply(operator.lshift, self.zext(value, vector(I32)), 16)
-            )
-        elif element == I8:
-            decode = self.formats[place].decode
-            value = self.inline(decode, self.convert(value, vector(I32)), self.scales[place])
-        return self.convert(value, self.real)
-
-    def write(
-        self, place: str, value: Register, index: Register, mask: Register, *scale: Register
-    ) -> None:
-        element = self.element(place)
-        if small := self.formats.get(place):
-            step = self.scalars[dict(self.program.assignments)["step"]]
-            step = self.and_(self.trunc(self.convert(step, I64), I32), I32(2**31 - 1))
-            indices = self.apply(operator.add, self.lane_numbers(), index)
-            noise = self.inline(formats.noise, indices, step)
-            value = self.inline(small.encode, self.convert(value, vector(F32)), noise, *scale)
-        if element == I16:
-            value = self.apply(operator.rshift, self.emit_to_bits(value), 16)
-        self.put(self.convert(value, vector(element)), self.addresses[place], index, mask)
-
-
-def _numbered(items: list[Any]) -> dict[Any, int]:
-    return {item: number for number, item in enumerate(items)}

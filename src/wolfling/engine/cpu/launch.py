@@ -12,7 +12,9 @@ from torch.fx import Node
 from wolfling import ops
 from wolfling.engine import shards, storage
 from wolfling.engine.cpu import jit, select
-from wolfling.engine.cpu.kernel import CHUNK, Job, Kernel, compile_program
+from wolfling.engine.cpu.kernel import Kernel, compile_program
+from wolfling.engine.cpu.tables import Job
+from wolfling.engine.layout import CHUNK
 from wolfling.engine.member import Member
 from wolfling.engine.passes import result
 from wolfling.engine.program import Program

@@ -14,8 +14,9 @@ import numpy as np
 import torch
 
 from wolfling.engine.cpu import launch
-from wolfling.engine.cpu.kernel import CHUNK, Job, compile_program
+from wolfling.engine.cpu.tables import Job
 from wolfling.engine.gpu.source import write_source
+from wolfling.engine.layout import CHUNK, Layout
 from wolfling.engine.member import Member
 from wolfling.engine.program import Program
 
@@ -66,7 +67,7 @@ def compile_for_gpu(program: Program) -> Any:
     import triton
     import triton.language
 
-    source = write_source(compile_program(program).layout)
+    source = write_source(Layout(program))
     # Triton reads a kernel's source back through `inspect`.
     path = f"<wolfling {zlib.crc32(source.encode()):x}>"
     linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)

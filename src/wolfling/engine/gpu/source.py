@@ -14,8 +14,8 @@ from torch.fx import Node
 
 from wolfling import ops
 from wolfling.engine import formats
-from wolfling.engine.cpu.kernel import CHUNK, Layout
 from wolfling.engine.formats import BLOCK
+from wolfling.engine.layout import CHUNK, Layout
 from wolfling.engine.program import is_field, trace_function
 
 _TEMPLATES: dict[Any, str] = {
