@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from integration import ranks
-from support import identical, python
+from support import feed, identical, parameters, python
+from torch.distributed.fsdp._common_utils import _set_fsdp_flattened
 
 import wolfling as wf
 
@@ -51,6 +52,13 @@ def test_many_processes_give_the_weights_of_one(worlds, way, name):
 @pytest.mark.parametrize("name", ranks.RESUMED)
 def test_a_checkpoint_of_two_processes_resumes_on_three(worlds, name):
     assert_as_in_one_process(worlds[3][0]["resumed", name], name, sharded=True)
+
+
+def test_a_set_is_refused_on_what_fsdp1_has_flattened():
+    (flat,) = parameters((12,))
+    _set_fsdp_flattened(flat)  # FSDP1 itself needs an accelerator.
+    with pytest.raises(RuntimeError, match="use fully_shard"):
+        feed(wf.FWAdaBound([flat]), 1)
 
 
 def test_shards_are_fused_diagnosed_whole_and_refused_together(worlds):

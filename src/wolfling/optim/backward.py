@@ -39,17 +39,17 @@ def step_in_backward(optimizer: Optimizer) -> ExitStack:
         raise RuntimeError(
             "step_in_backward would use each gradient before the processes have averaged it"
         )
-    members = [(i, p) for i, group in enumerate(optimizer.param_groups) for p in group["params"]]
 
     undo = ExitStack()
     optimizer._stepped_early = {}
     undo.callback(setattr, optimizer, "_stepped_early", None)
-    for index, param in members:
-        trainable = param.requires_grad  # A frozen tensor takes no hook, but may thaw later.
-        param.requires_grad_()
-        hook = param.register_post_accumulate_grad_hook(partial(_step, optimizer, index))
-        param.requires_grad_(trainable)
-        undo.callback(hook.remove)
+    for index, group in enumerate(optimizer.param_groups):
+        for param in group["params"]:
+            trainable = param.requires_grad  # A frozen tensor takes no hook, but may thaw later.
+            param.requires_grad_()
+            hook = param.register_post_accumulate_grad_hook(partial(_step, optimizer, index))
+            param.requires_grad_(trainable)
+            undo.callback(hook.remove)
     return undo
 
 
