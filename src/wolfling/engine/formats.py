@@ -89,7 +89,7 @@ def _compand(value: Value, noise: Value, scale: Value) -> Value:
 def _expand(code: Value, scale: Value, doublings: int) -> Value:
     """Undo `_compand`, at the top of float32's range, where the last 8 codes are not finite."""
     lifted = from_bits((code << _CODE_SHIFT) + (_EXPONENT - (doublings << 23)))
-    return (lifted * 2.0 ** (doublings - 128) + -1.0) * scale
+    return (lifted * 2.0 ** (doublings - 128) + -1.0) * scale  # A sum fuses with its product.
 
 
 def _scale_below(doublings: int) -> Callable[[Value], Value]:

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import torch
-
 from wolfling.engine.formats import BLOCK, working_dtype
 from wolfling.engine.passes import split
 from wolfling.engine.program import Program
@@ -23,14 +21,7 @@ class Layout:
     def __init__(self, program: Program) -> None:
         self.program, self.passes = program, split(program)
         self.working = working_dtype(program.dtype)
-        self.places = {"grad": program.dtype, "weight": program.dtype}
-        for name in program.slots:
-            small = program.formats.get(name)
-            self.places[name] = small.dtype if small else self.working
-            if small and small.scale:
-                self.places[f"{name}_scale"] = torch.float32
-        if "step" in self.places:
-            self.places["step"] = torch.float64
+        self.places = {"grad": program.dtype, "weight": program.dtype, **program.places}
         for sweep in self.passes:
             for place in (*sweep.loads.values(), *sweep.stores):
                 self.places.setdefault(place, self.working)

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 
 from wolfling import ops
-from wolfling.engine.formats import Format, format_of
+from wolfling.engine.formats import Format, format_of, working_dtype
 from wolfling.engine.recipe import Recipe
 from wolfling.ops import Value
 from wolfling.rules.base import Options, Slot, State
@@ -45,10 +45,16 @@ class Program:
     formats: dict[str, Format]
 
     @cached_property
-    def places(self) -> list[str]:
-        """The names of the state's tensors that the step addresses."""
-        blocks = [name for name, small in self.formats.items() if small.scale]
-        return [*self.slots, *(f"{name}_scale" for name in blocks)]
+    def places(self) -> dict[str, torch.dtype]:
+        """The dtype of each of the state's tensors that the step addresses."""
+        places = {}
+        for name in self.slots:
+            small = self.formats.get(name)
+            full = torch.float64 if name == "step" else working_dtype(self.dtype)
+            places[name] = small.dtype if small else full
+            if small and small.scale:
+                places[f"{name}_scale"] = torch.float32
+        return places
 
     @cached_property
     def separable(self) -> bool:

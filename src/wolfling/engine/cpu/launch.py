@@ -112,7 +112,7 @@ class _Batch:
         self.rows["first entry"][:] = counts.cumsum() - counts
         self.rows["first chunk"][:] = chunks.cumsum() - chunks
         self.rows["weight"][:] = [member.weight.data_ptr() for member in members]
-        for place in layout.places.keys() & members[0].state.keys():
+        for place in layout.program.places:
             self.rows[place][:] = [shards.local(m.state[place]).data_ptr() for m in members]
         self.scalars = np.zeros((len(members), len(layout.scalars)))
         self.partials = np.zeros((chunks.sum(), len(layout.partials)))

@@ -44,12 +44,10 @@ class Worker(TableReader):
             for place in sweep.stores
             if f"{place}_scale" in layout.places
         }
-        # Whether this block has changed each steady place.
-        self.changed = {
-            place: self.variable(I1)
-            for place, slot in self.program.slots.items()
-            if slot.steady and place in sweep.stores and self.program.separable
-        }
+        slots = self.program.slots.items()
+        self.steady = {place for place, slot in slots if slot.steady and self.program.separable}
+        # Whether this block has changed each steady place that waits.
+        self.changed = {place: self.variable(I1) for place in self.waiting if place in self.steady}
         with self.loop(0, self.words[Job.TENSORS]) as self.tensor:
             self.emit_tensor(*self.args[:2])
         self.ret_void()
@@ -94,8 +92,8 @@ class Worker(TableReader):
             self.put(I1(0), flag)
         self.each_vector(start, stop, self.emit_entries)
         self.emit_codes([place for place in self.waiting if place not in self.changed], block, stop)
-        for place in sorted(self.changed.keys() & self.waiting.keys()):
-            with self.if_then(self.get(self.changed[place], I1)):
+        for place, flag in self.changed.items():
+            with self.if_then(self.get(flag, I1)):
                 self.emit_codes([place], block, stop)
 
     def emit_codes(self, places: list[str], block: Register, stop: Register) -> None:
@@ -130,9 +128,10 @@ class Worker(TableReader):
         # Every load comes before any store, since a place may be both read and written.
         for place, value in [(place, value_of(node)) for place, node in self.sweep.stores.items()]:
             differs = I1(1)
-            if place in self.changed:
+            if place in self.steady:
                 lanes = self.fcmp_unordered("!=", value, value_of(self.program.inputs[place]))
                 differs = self.intrinsic("vector.reduce.or", I1, lanes)
+            if place in self.changed:
                 self.put(self.or_(self.get(self.changed[place], I1), differs), self.changed[place])
             if place in self.waiting:
                 values, peak = self.waiting[place]
