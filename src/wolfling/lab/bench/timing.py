@@ -5,6 +5,7 @@ import random
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, cycle
 from time import perf_counter
 
@@ -52,15 +53,19 @@ def start(entrant: Entrant, model: str, in_loop: bool, device: str) -> Runner:
 
     def trial() -> float:
         prepare()
-        began = clock(device)
-        optimizer.step()
-        return clock(device) - began
+        return _seconds(optimizer.step, device)
 
     first, state = trial(), wf.state_bytes(optimizer)
     weights = sum(param.numel() for param in params)
     prepare()
     scratch = _peak_allocation(optimizer.step)
     return Runner(trial, first, state / weights, scratch / weights, 12 * weights + 2 * state)
+
+
+def _seconds(work: Callable[[], object], device: str) -> float:
+    began = clock(device)
+    work()
+    return clock(device) - began
 
 
 def _peak_allocation(work: Callable[[], object]) -> int:
@@ -75,12 +80,7 @@ def _peak_allocation(work: Callable[[], object]) -> int:
 def bandwidth_probe(device: str) -> Runner:
     """`a.add_(b)` on tensors far larger than any cache."""
     a, b = torch.ones(2, 2**26, device=device)
-
-    def trial() -> float:
-        began = clock(device)
-        a.add_(b)
-        return clock(device) - began
-
+    trial = partial(_seconds, partial(a.add_, b), device)
     return Runner(trial, trial(), 0, 0, 3 * a.nbytes)
 
 

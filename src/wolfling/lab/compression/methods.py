@@ -51,29 +51,28 @@ def built_in(by: By) -> dict[str, Method]:
         rival = {"gradual": Method("gradual pruning", _gradual, 5e-3, per_level=True)}
     ball = {"weight": "KSupport", "filter": "GroupKSupport", "rank": "SpectralKSupport"}[by]
     return {
-        "wolfling": Method(f"Adam in {ball}", _constrained, 1e-2 if by == "rank" else 4e-2),
+        "wolfling": Method(f"Adam in {ball}", adam_in_balls, 1e-2 if by == "rank" else 4e-2),
         **rival,
         "sfw": Method("SFW", _sfw, 0.5),
         "adam": ADAM,
     }
 
 
-def ball_groups(model: nn.Module, goal: Goal, lr: float, **options: Any) -> Groups:
-    """Return the recipe's parameter groups for a goal."""
+def _groups(model: nn.Module, goal: Goal, lr: float, **options: Any) -> Groups:
     ramp = min(100, goal.steps // 4)
     if goal.by == "rank":
         return low_rank_groups(model, 1 - goal.level, lr=lr, ramp=ramp, **options)
     return sparse_groups(model, goal.level, by=goal.by, lr=lr, ramp=ramp, **options)
 
 
-def _constrained(model: nn.Module, goal: Goal, lr: float) -> Optimizer:
-    """The parameters outside the balls keep Adam's usual rate."""
-    return wf.Adam(ball_groups(model, goal, lr), lr=ADAM.lr)
+def adam_in_balls(model: nn.Module, goal: Goal, lr: float, **options: Any) -> Optimizer:
+    """Build the recipe's Adam. The parameters outside the balls keep its usual rate."""
+    return wf.Adam(_groups(model, goal, lr), lr=ADAM.lr, **options)
 
 
 def _sfw(model: nn.Module, goal: Goal, lr: float) -> Optimizer:
     """SFW takes the same balls, but only learns in wider ones."""
-    return wf.SFW(ball_groups(model, goal, lr, scale=10), lr)
+    return wf.SFW(_groups(model, goal, lr, scale=10), lr)
 
 
 def _gradual(model: nn.Module, goal: Goal, lr: float) -> Optimizer:

@@ -3,12 +3,9 @@
 from functools import partial
 from typing import Any
 
-import torch
-from torch import nn
-
 import wolfling as wf
 from wolfling.lab import compression
-from wolfling.lab.compression.methods import ADAM, Goal, Method, ball_groups
+from wolfling.lab.compression.methods import Method, adam_in_balls
 from wolfling.lab.contenders import STATES, Contender
 from wolfling.lab.data import Location
 from wolfling.lab.reproduce.study import Study
@@ -39,11 +36,10 @@ def compare_states(study: Study, task: Task, rates: dict[Any, float]) -> None:
 
 def prune_with_states(study: Study, task: Task) -> None:
     """Train for 95% sparsity with each type of state, and prune."""
-
-    def adam(dtype: torch.dtype, model: nn.Module, goal: Goal, lr: float) -> wf.Adam:
-        return wf.Adam(ball_groups(model, goal, lr), ADAM.lr, state_dtype=dtype)
-
-    methods = [Method(f"KSupport, {label}", partial(adam, d), 2e-2) for label, d in STATES.items()]
+    methods = [
+        Method(f"KSupport, {label}", partial(adam_in_balls, state_dtype=dtype), 2e-2)
+        for label, dtype in STATES.items()
+    ]
     found = compression.compress(
         task, levels=[0.95], methods=methods, seeds=study.seeds, out=study.out, device=study.device
     )
