@@ -9,7 +9,10 @@ from pathlib import Path
 from support import python
 
 ROOT = Path(__file__).parents[2]
-LAYERS = ["ranges", "ops", "rules", "sets", "engine", "optim", "compress", "lab"]
+LAYERS = [
+    *("_compat", "files", "ranges", "selection", "linalg", "jit", "ops", "rules", "sets"),
+    *("methods", "engine", "optim", "compress", "inference", "lab"),
+]
 
 
 def test_the_wheel_steps_outside_the_checkout_and_loads_no_lab(tmp_path):
