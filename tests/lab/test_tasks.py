@@ -30,7 +30,15 @@ def test_published_sizes(build, weights):
 
 @pytest.mark.parametrize(
     ("name", "dataset"),
-    [("mnist", "mnist"), ("fashion-mnist", "mnist"), ("cifar10", "cifar10"), ("ptb", "ptb")],
+    [
+        ("mnist", "mnist"),
+        ("fashion-mnist", "mnist"),
+        ("cifar10", "cifar10"),
+        ("ptb", "ptb"),
+        ("mobilenet", "mnist"),
+        ("char-transformer", "ptb"),
+        ("char-lstm", "ptb"),
+    ],
 )
 def test_every_weight_of_a_task_gets_a_gradient(files, write, name, dataset):
     task = load_task(name, write(files[dataset]))
@@ -65,6 +73,12 @@ def test_the_target_is_the_next_token():
     task = language_task([torch.arange(200)] * 3, length=4, layers=1)
     assert [len(inputs) for inputs, _ in task.train] == [4, 4, 1]
     assert all(targets.equal(inputs.flatten() + 1) for inputs, targets in task.train)
+
+
+@pytest.mark.parametrize("build", [models.CharacterTransformer, models.CharacterLSTM])
+def test_a_character_model_cannot_see_later_characters(build):
+    model, tokens = build(9), torch.randint(9, (2, 8))
+    torch.testing.assert_close(model(tokens)[:, :5], model(tokens[:, :5]))
 
 
 def test_the_language_model_remembers_earlier_windows():

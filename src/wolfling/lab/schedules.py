@@ -15,6 +15,12 @@ def linear(step: int, total: int) -> float:
     return 1 - step / total
 
 
+def warmup_linear(step: int, total: int) -> float:
+    """Rise in a straight line over the first 5% of the steps, then fall in one to zero."""
+    warmup = max(1, total // 20)
+    return min((step + 1) / warmup, (total - step) / max(1, total - warmup))
+
+
 def inverse_sqrt(step: int, total: int) -> float:
     """Give `lr/√t`, the rate that regret bounds assume."""
     return (step + 1) ** -0.5

@@ -3,6 +3,14 @@
 from wolfling.lab.data.cifar import read_cifar10
 from wolfling.lab.data.files import Location
 from wolfling.lab.data.mnist import FASHION_MNIST, MNIST, read_mnist
-from wolfling.lab.data.ptb import read_ptb
+from wolfling.lab.data.ptb import read_ptb, read_ptb_characters
 
-__all__ = ["FASHION_MNIST", "MNIST", "Location", "read_cifar10", "read_mnist", "read_ptb"]
+__all__ = [
+    "FASHION_MNIST",
+    "MNIST",
+    "Location",
+    "read_cifar10",
+    "read_mnist",
+    "read_ptb",
+    "read_ptb_characters",
+]

@@ -34,6 +34,15 @@ def read_ptb(where: Location) -> list[Tensor]:
     return [torch.tensor([tokens[word] for word in words]) for words in texts]
 
 
+def read_ptb_characters(where: Location) -> list[Tensor]:
+    """Return the three texts as characters, numbered in the order of their code points."""
+    texts = where.read(PTB, dict.fromkeys(PTB.checksums, _words))
+    encoded = [" ".join(words).replace(" <eos> ", "\n").encode("utf-32-le") for words in texts]
+    points = [torch.frombuffer(bytearray(text), dtype=torch.int32) for text in encoded]
+    _, numbers = torch.cat(points).unique(return_inverse=True)
+    return list(numbers.split([len(text) for text in points]))
+
+
 def _words(data: bytes) -> list[str]:
     sentences = map(str.split, data.decode("utf-8-sig").splitlines())
     words = [word for sentence in sentences if sentence for word in (*sentence, "<eos>")]

@@ -9,7 +9,9 @@ from pathlib import Path
 from wolfling.lab.data import Location
 from wolfling.lab.errors import InputError
 from wolfling.lab.task import Task
+from wolfling.lab.tasks.characters import char_lstm, char_transformer
 from wolfling.lab.tasks.images import cifar10, digits, fashion_mnist, mnist
+from wolfling.lab.tasks.mobilenet import mobilenet
 from wolfling.lab.tasks.text import ptb
 from wolfling.lab.training import seed_generators
 
@@ -18,7 +20,10 @@ TASKS: dict[str, Callable[[Location], Task]] = {
     "mnist": mnist,
     "fashion-mnist": fashion_mnist,
     "cifar10": cifar10,
+    "mobilenet": mobilenet,
     "ptb": ptb,
+    "char-transformer": char_transformer,
+    "char-lstm": char_lstm,
 }
 
 
