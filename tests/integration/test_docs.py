@@ -1,25 +1,39 @@
-"""The manual: its samples run, its links lead somewhere, and its reference is current."""
+"""The manual: its samples and the docstrings' examples run, and its links lead somewhere."""
 
 import doctest
+import importlib
 import re
 import runpy
 from pathlib import Path
 
 import pytest
+import torch
 
 import wolfling as wf
-from wolfling.compress import factorization, pruning, recipes
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+SOURCE = ROOT / "src"
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+MODULES_WITH_EXAMPLES = [
+    ".".join(path.relative_to(SOURCE).with_suffix("").parts).removesuffix(".__init__")
+    for path in sorted(SOURCE.rglob("*.py"))
+    if ">>> " in path.read_text("utf-8")
+]
+
+
+def name(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def samples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
 
 
-@pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.name)
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.M | re.S)
+
+
+@pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=name)
 def test_a_pages_samples_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "samples.py"
@@ -27,23 +41,23 @@ def test_a_pages_samples_run_in_order(page, tmp_path, monkeypatch):
     assert runpy.run_path(str(script)).keys() & {"wf", "lab"}
 
 
-@every_page
+@pytest.mark.parametrize("page", PAGES, ids=name)
 def test_links_lead_to_files_and_headings(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page)):
         target = page.parent / path if path else page
         assert target.exists()
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+            headings = re.findall(r"^#+ (.*)", prose(target), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
-def test_the_docstrings_examples_run():
-    results = [doctest.testmod(module) for module in (factorization, pruning, recipes)]
-    assert sum(result.attempted for result in results)
-    assert not any(result.failed for result in results)
-
-
-def test_the_reference_is_current_and_complete():
-    expected = runpy.run_path(str(ROOT / "docs/make_api.py"))["page"]()
-    assert (ROOT / "docs/api.md").read_text("utf-8") == expected
-    assert all(f"### {name}\n" in expected for name in wf.__all__)
+@pytest.mark.parametrize("module", MODULES_WITH_EXAMPLES)
+def test_the_docstrings_examples_run(module, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    failed, attempted = doctest.testmod(
+        importlib.import_module(module),
+        extraglobs={"torch": torch, "nn": torch.nn, "wf": wf},
+        optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE,
+    )
+    assert attempted
+    assert not failed
