@@ -4,9 +4,10 @@ import pytest
 import torch
 from support import parameters
 
-from wolfling.lab.bench import entrants, memory, shapes, timing
+from wolfling.lab.bench import entrants, memory, shapes
 from wolfling.lab.bench.command import bench
 from wolfling.lab.errors import InputError
+from wolfling.lab.timing import interleave
 
 
 @pytest.mark.parametrize("where", [[], ["--in-loop"]])
@@ -37,7 +38,7 @@ def test_the_shapes_are_those_of_the_published_networks():
 
 
 def test_each_round_times_every_trial():
-    assert timing.interleave([lambda: 1.0, lambda: 2.0], 3) == [[1] * 3, [2] * 3]
+    assert interleave([lambda: 1.0, lambda: 2.0], 3) == [[1] * 3, [2] * 3]
 
 
 def test_small_state_and_early_steps_lower_a_processs_peak():

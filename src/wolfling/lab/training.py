@@ -16,6 +16,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from wolfling.lab.errors import InputError
 from wolfling.lab.task import Loader, Task
+from wolfling.lab.timing import clock
 
 MakeOptimizer = Callable[[Iterable[nn.Parameter]], Optimizer]
 Scores = dict[str, float]
@@ -206,13 +207,6 @@ def check_device(device: str) -> None:
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = str(error).partition("\n")[0]
         raise InputError(f"Cannot use the device {device!r}: {cause}") from error
-
-
-def clock(device: str) -> float:
-    """Return the time in seconds, once the device has finished its work."""
-    if device != "cpu":
-        torch.accelerator.synchronize()
-    return time.perf_counter()
 
 
 def _require_finite(values: Iterable[float]) -> None:

@@ -16,6 +16,7 @@ from wolfling.lab.bench.shapes import MODELS
 from wolfling.lab.errors import InputError
 from wolfling.lab.report import Estimate, Report, Row, Section
 from wolfling.lab.terminal import progress_bar
+from wolfling.lab.timing import interleave
 from wolfling.lab.training import check_device
 
 
@@ -84,7 +85,7 @@ def _race(
     field = list(dict.fromkeys([*heat, FUSED_ADAM]))
     torch.compiler.reset()  # Or the compiled peers would run into torch's limit on recompiling.
     runners = [timing.start(entrant, model, in_loop, device) for entrant in field]
-    *times, probed = timing.interleave([runner.trial for runner in (*runners, probe)], rounds)
+    *times, probed = interleave([runner.trial for runner in (*runners, probe)], rounds)
     seconds = dict(zip(field, times, strict=True))
     rival = min(
         (one for one in heat if one.is_peer), key=lambda one: statistics.median(seconds[one])

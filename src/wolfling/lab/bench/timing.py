@@ -1,13 +1,10 @@
-"""Interleaved timing, so that whatever else the machine does falls on every entrant alike."""
+"""Optimizers set up to have their steps timed."""
 
 import os
-import random
-import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, cycle
-from time import perf_counter
 
 import torch
 from torch import nn
@@ -16,12 +13,9 @@ import wolfling as wf
 from wolfling.lab import models
 from wolfling.lab.bench.entrants import Entrant
 from wolfling.lab.bench.shapes import shapes_of
-from wolfling.lab.training import clock, seed_generators
+from wolfling.lab.timing import Trial, seconds
+from wolfling.lab.training import seed_generators
 
-Trial = Callable[[], float]
-"""Does some work, and returns the seconds that the part to be measured took."""
-
-_TURN = 0.02  # Seconds that each trial is repeated for in a round.
 _BATCHES = {"lenet5": (50, 1, 28, 28), "densenet121": (2, 3, 32, 32), "resnet34": (2, 3, 32, 32)}
 TRAINABLE = tuple(_BATCHES)
 
@@ -53,19 +47,13 @@ def start(entrant: Entrant, model: str, in_loop: bool, device: str) -> Runner:
 
     def trial() -> float:
         prepare()
-        return _seconds(optimizer.step, device)
+        return seconds(optimizer.step, device)
 
     first, state = trial(), wf.state_bytes(optimizer)
     weights = sum(param.numel() for param in params)
     prepare()
     scratch = _peak_allocation(optimizer.step)
     return Runner(trial, first, state / weights, scratch / weights, 12 * weights + 2 * state)
-
-
-def _seconds(work: Callable[[], object], device: str) -> float:
-    began = clock(device)
-    work()
-    return clock(device) - began
 
 
 def _peak_allocation(work: Callable[[], object]) -> int:
@@ -80,20 +68,8 @@ def _peak_allocation(work: Callable[[], object]) -> int:
 def bandwidth_probe(device: str) -> Runner:
     """`a.add_(b)` on tensors far larger than any cache."""
     a, b = torch.ones(2, 2**26, device=device)
-    trial = partial(_seconds, partial(a.add_, b), device)
+    trial = partial(seconds, partial(a.add_, b), device)
     return Runner(trial, trial(), 0, 0, 3 * a.nbytes)
-
-
-def interleave(trials: list[Trial], rounds: int) -> list[list[float]]:
-    """Return each trial's median time in each round. Every round takes them in a new order."""
-    times: list[list[float]] = [[] for _ in trials]
-    for number in range(-1, rounds):  # The first round warms up.
-        for index in random.Random(number).sample(range(len(trials)), len(trials)):
-            end, turn = perf_counter() + _TURN, [trials[index]()]
-            while perf_counter() < end:
-                turn.append(trials[index]())
-            times[index].append(statistics.median(turn))
-    return [turns[1:] for turns in times]
 
 
 def _alone(model: str) -> tuple[list[nn.Parameter], Callable[[], None]]:
