@@ -3,7 +3,7 @@
 from wolfling.lab.data.cifar import read_cifar10
 from wolfling.lab.data.files import Location
 from wolfling.lab.data.mnist import FASHION_MNIST, MNIST, read_mnist
-from wolfling.lab.data.ptb import read_ptb, read_ptb_characters
+from wolfling.lab.data.ptb import read_ptb, read_ptb_characters, read_ptb_sentences
 
 __all__ = [
     "FASHION_MNIST",
@@ -13,4 +13,5 @@ __all__ = [
     "read_mnist",
     "read_ptb",
     "read_ptb_characters",
+    "read_ptb_sentences",
 ]

@@ -43,9 +43,17 @@ def read_ptb_characters(where: Location) -> list[Tensor]:
     return list(numbers.split([len(text) for text in points]))
 
 
+def read_ptb_sentences(where: Location) -> list[list[list[str]]]:
+    """Return the three texts as sentences, each a list of words."""
+    return where.read(PTB, dict.fromkeys(PTB.checksums, _sentences))
+
+
 def _words(data: bytes) -> list[str]:
-    sentences = map(str.split, data.decode("utf-8-sig").splitlines())
-    words = [word for sentence in sentences if sentence for word in (*sentence, "<eos>")]
-    if not words:
+    return [word for sentence in _sentences(data) for word in (*sentence, "<eos>")]
+
+
+def _sentences(data: bytes) -> list[list[str]]:
+    sentences = [words for line in data.decode("utf-8-sig").splitlines() if (words := line.split())]
+    if not sentences:
         raise ValueError("it is empty")
-    return words
+    return sentences

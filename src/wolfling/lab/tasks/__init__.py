@@ -11,7 +11,9 @@ from wolfling.lab.errors import InputError
 from wolfling.lab.task import Task
 from wolfling.lab.tasks.characters import char_lstm, char_transformer
 from wolfling.lab.tasks.images import cifar10, digits, fashion_mnist, mnist
+from wolfling.lab.tasks.lookup import lookup
 from wolfling.lab.tasks.mobilenet import mobilenet
+from wolfling.lab.tasks.pretrained import distilgpt2, minilm
 from wolfling.lab.tasks.text import ptb
 from wolfling.lab.training import seed_generators
 
@@ -24,6 +26,10 @@ TASKS: dict[str, Callable[[Location], Task]] = {
     "ptb": ptb,
     "char-transformer": char_transformer,
     "char-lstm": char_lstm,
+    "lookup": lambda _: lookup(),
+    "minilm": minilm,
+    "minilm-embeddings": lambda where: minilm(where, train_embeddings=True),
+    "distilgpt2": distilgpt2,
 }
 
 
