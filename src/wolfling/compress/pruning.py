@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from wolfling.compress.copies import recompute_batch_norm, working_copy
 from wolfling.compress.coverage import MIN_SIZE, Excluded, Unit, covered
+from wolfling.compress.magnitudes import zero_smallest as zero_by_score
 from wolfling.ranges import UNIT
 
 
@@ -52,33 +52,9 @@ def prune(
 @torch.no_grad()
 def zero_smallest(weights: Sequence[Tensor], sparsity: float, by: Unit) -> None:
     """Prune these tensors in place, as `prune` does."""
-    if by == "filter":
-        for weight in weights:
-            count = min(round(sparsity * len(weight)), len(weight) - 1)
-            weight[weight.flatten(1).double().norm(dim=1).argsort(stable=True)[:count]] = 0
-    elif count := round(sparsity * sum(weight.numel() for weight in weights)):
-        threshold, ties = _nth_magnitude(weights, count)
-        for weight in weights:
-            magnitudes = _magnitudes(weight).to(threshold.dtype).numpy()
-            removed = magnitudes < threshold.item()
-            if ties and threshold:  # Entries that are zero already need no choosing among.
-                tied = np.flatnonzero(magnitudes == threshold.item())[:ties]
-                removed[tied] = True
-                ties -= len(tied)
-            weight.masked_fill_(torch.from_numpy(removed).view(weight.shape).to(weight.device), 0)
-
-
-def _nth_magnitude(weights: Sequence[Tensor], n: int) -> tuple[Tensor, int]:
-    """Return the nth smallest magnitude, and how many of the n smallest equal it."""
-    wide = any(weight.dtype == torch.float64 for weight in weights)
-    sizes = [weight.numel() for weight in weights]
-    magnitudes = torch.empty(sum(sizes), dtype=torch.float64 if wide else torch.float32)
-    for part, weight in zip(magnitudes.split(sizes), weights, strict=True):
-        part.copy_(_magnitudes(weight))
-    magnitudes.numpy().partition(n - 1)  # Many times faster than torch.kthvalue.
-    threshold = magnitudes[n - 1].clone()
-    return threshold, int(torch.count_nonzero(magnitudes[:n] == threshold))
-
-
-def _magnitudes(weight: Tensor) -> Tensor:
-    return weight.detach().flatten().abs().cpu()
+    if by == "weight":
+        zero_by_score(weights, sparsity, "magnitude")
+        return
+    for weight in weights:
+        count = min(round(sparsity * len(weight)), len(weight) - 1)
+        weight[weight.flatten(1).double().norm(dim=1).argsort(stable=True)[:count]] = 0

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from wolfling.compress import factorize, prune
-from wolfling.compress.storage import encode
+from wolfling.compress.pruned_file import encode
 from wolfling.lab.task import Task
 from wolfling.lab.training import Scores, evaluate, seed_generators
 

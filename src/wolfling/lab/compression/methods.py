@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 import wolfling as wf
 from wolfling.compress import low_rank_groups, sparse_groups
-from wolfling.compress.recipes import Groups
+from wolfling.compress.groups import Groups
 from wolfling.lab.compression.cuts import By
 from wolfling.lab.compression.gradual import GradualPruning
 
