@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from wolfling.compress.copies import recompute_batch_norm, working_copy
 from wolfling.compress.coverage import MIN_SIZE, Excluded, covered
 from wolfling.compress.layers import Factors, install
+from wolfling.linalg import singular_vectors, squared_singular_values
 from wolfling.ranges import FRACTION
 
 
@@ -83,7 +84,7 @@ def _share_out(weights: Mapping[str, Tensor], room: int) -> dict[str, int]:
     """Buy singular values in order of their share of the squared norm per parameter."""
     gains, costs, owners = [], [], []
     for index, weight in enumerate(weights.values()):
-        energies = torch.linalg.eigvalsh(_gram(_matrix(weight))).flip(0)
+        energies = squared_singular_values(_matrix(weight))
         gain = (energies / energies.sum() / cost_per_rank(weight)).nan_to_num()
         gain[0] = torch.inf  # Every weight gets rank 1.
         # Past the rank at which factors stop being smaller, the whole weight is paid for.
@@ -99,7 +100,7 @@ def _share_out(weights: Mapping[str, Tensor], room: int) -> dict[str, int]:
 def _truncate(weight: Tensor, rank: int) -> Factors:
     """Project a weight on its top singular vectors."""
     matrix = _matrix(weight)
-    basis = torch.linalg.eigh(_gram(matrix)).eigenvectors[:, -rank:].flip(1)
+    basis = singular_vectors(matrix)[:, :rank]
     wide = len(basis) == len(matrix)
     left, right = (basis, basis.T @ matrix) if wide else (matrix @ basis, basis.T)
 
@@ -114,8 +115,3 @@ def _truncate(weight: Tensor, rank: int) -> Factors:
 
 def _matrix(weight: Tensor) -> Tensor:
     return weight.detach().flatten(1).cpu().double()
-
-
-def _gram(matrix: Tensor) -> Tensor:
-    """The smaller Gram matrix. In float64 it gives what an SVD does, in far less time."""
-    return matrix @ matrix.T if len(matrix) <= matrix.shape[1] else matrix.T @ matrix

@@ -9,6 +9,13 @@ import torch
 from torch import Tensor
 
 from wolfling import ops
+from wolfling.linalg import (
+    NewtonSchulz,
+    optimal_steps,
+    polar_factor,
+    singular_vectors,
+    squared_singular_values,
+)
 from wolfling.ops import Value
 from wolfling.sets import k_support
 from wolfling.sets.base import typical_bound, unit_length
@@ -44,7 +51,7 @@ class LowRankBall(LayerBall):
         are, the result has rank k and so lies in the ball.
         """
         if warm is None:
-            basis = left_singular_vectors(matrix)[:, -self.k(len(matrix)) :].to(matrix.dtype)
+            basis = singular_vectors(ops.wide(matrix))[:, : self.k(len(matrix))].to(matrix.dtype)
         else:
             # The nudge starts the iteration, and frees it from a subspace that has stopped leading.
             nudge = torch.arange(warm.numel(), device=warm.device).view(warm.shape).square().cos()
@@ -87,22 +94,38 @@ class SpectralKSupport(FractionBall, LowRankBall):
 @register_set("SpectralBall")
 @dataclass(frozen=True, kw_only=True)
 class SpectralBall(LayerBall):
-    """No singular value exceeds the radius, which bounds a layer's Lipschitz constant."""
+    """No singular value exceeds the radius, which bounds a layer's Lipschitz constant.
+
+    The oracle approximates the direction's polar factor from inside the ball. Each singular value
+    of the direction that is at least 1% of its Frobenius norm ends within 1.5% of the radius, and
+    smaller ones may fall short. In float64, those of 0.1% end within a millionth.
+    """
 
     scale: float = 3
 
     def norm(self, x: Tensor) -> Tensor:
-        return torch.linalg.matrix_norm(ops.wide(as_matrix(x)), 2)
+        return squared_singular_values(ops.wide(as_matrix(x)))[0].sqrt()
 
     def size(self, x: Tensor) -> float:
         edge = sum(math.sqrt(side / 3) for side in as_matrix(x).shape)
         return max(float(self.norm(x)), typical_bound(x) * edge)
 
     def vertex(self, pull: Value, warm: Value = None) -> Value:
-        return ops.whole(lambda pull: on_short_side(pull, polar_factor), pull)
+        return ops.whole(polar_vertex, pull)
 
     def project(self, x: Tensor) -> Tensor:
         return with_singular_values(x, lambda z: z.clamp(max=self.absolute_radius()))
+
+
+def polar_vertex(pull: Tensor) -> Tensor:
+    """The point of the unit spectral ball that `pull` favours most."""
+    if pull.dtype == torch.float64:
+        method = NewtonSchulz(optimal_steps(1e-3, 8), tight=True)
+    else:
+        *steps, (a, b, c) = optimal_steps(4e-3, 5)
+        room = 0.999  # For the rounding errors of the last products.
+        method = NewtonSchulz((*steps, (room * a, room * b, room * c)), tight=True, ridge=2e-6)
+    return polar_factor(as_matrix(pull), method).view(pull.shape)
 
 
 def on_short_side(x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
@@ -112,15 +135,9 @@ def on_short_side(x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
     return (function(matrix) if wide else function(matrix.mT).mT).reshape(x.shape)
 
 
-def left_singular_vectors(matrix: Tensor) -> Tensor:
-    """In ascending order, through the Gram matrix: several times faster than an SVD."""
-    matrix = ops.wide(matrix)
-    return torch.linalg.eigh(matrix @ matrix.mT).eigenvectors
-
-
 def with_singular_values(x: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
     def rebuild(matrix: Tensor) -> Tensor:
-        basis = left_singular_vectors(matrix)
+        basis = singular_vectors(ops.wide(matrix))
         rows = basis.mT @ ops.wide(matrix)
         values = rows.norm(dim=1)
         changed = change(values)
@@ -130,17 +147,3 @@ def with_singular_values(x: Tensor, change: Callable[[Tensor], Tensor]) -> Tenso
         return ((basis[:, kept] * (changed / values)[kept]) @ rows[kept]).to(matrix.dtype)
 
     return on_short_side(x, rebuild)
-
-
-def polar_factor(matrix: Tensor) -> Tensor:
-    """Raise the singular values towards 1, never past it, by Newton-Schulz iterations.
-
-    Each cubic is the one that most raises `low` while keeping [low, 1] within (0, 1]. Values under
-    a thousandth of the Frobenius norm fall short of 1.
-    """
-    x, low = unit_length(matrix, ops.norm(matrix)), 1e-3
-    while low < 1 - 1e-6:
-        stretch = math.sqrt(3 / (1 + low + low**2))
-        x = torch.addmm(x, x @ x.mT, x, beta=1.5 * stretch, alpha=-0.5 * stretch**3)
-        low = 1.5 * stretch * low - 0.5 * (stretch * low) ** 3
-    return x
