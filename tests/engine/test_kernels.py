@@ -13,9 +13,10 @@ from support import ELEMENTWISE, ON_SETS, SETS, feed, identical, noise, paramete
 
 import wolfling as wf
 from wolfling import ops
-from wolfling.engine.cpu import jit, select
+from wolfling.engine.cpu import select
 from wolfling.engine.cpu.kernel import write_module
 from wolfling.engine.layout import Layout
+from wolfling.jit import compiler, threads
 
 LARGE = (70, 1001), (33,), (4097, 3)
 fused_builds = [one for one in ELEMENTWISE[::4] + ON_SETS if "auto" in one.id]
@@ -114,10 +115,10 @@ def test_kernels_compile_and_vectorise_for_neon(build, dtype):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple("aarch64-linux-gnu").create_target_machine("cortex-a53")
-    assembly = machine.emit_assembly(jit.optimise(write_module(Layout(program)), machine))
+    assembly = machine.emit_assembly(compiler.optimise(write_module(Layout(program)), machine))
     assert re.search(r"\bfmla\s+v\d+\.4s", assembly)
     assert set(re.findall(r"\bbl\s+(\w+)", assembly)) <= {
         "pow",
-        jit.PARALLEL_FOR,
+        threads.PARALLEL_FOR,
         *re.findall(r"work\d", assembly),
     }

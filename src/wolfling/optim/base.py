@@ -14,7 +14,7 @@ from wolfling.engine.member import RefusedError
 from wolfling.engine.plan import Plan
 from wolfling.optim import checkpoint
 from wolfling.optim.options import SHARED_DEFAULTS, Group, Reader, check_spelling, make_plain
-from wolfling.ranges import Range
+from wolfling.ranges import NON_NEGATIVE, Range
 from wolfling.rules.base import Rule
 
 
@@ -49,6 +49,10 @@ class Optimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: Group) -> None:
         if self._stepped_early is not None:
             raise RuntimeError("close step_in_backward before adding a group, then call it again")
+        if isinstance(param_group, dict) and "lr_multiple" in param_group:
+            param_group = dict(param_group)
+            multiple = NON_NEGATIVE.check("lr_multiple", param_group.pop("lr_multiple"))
+            param_group.setdefault("lr", multiple * self.defaults["lr"])
         super().add_param_group(param_group)
         group = self.param_groups.pop()
         check_spelling(group, list(self.defaults))

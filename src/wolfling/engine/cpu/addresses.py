@@ -10,8 +10,9 @@ from llvmlite import ir
 from torch import Tensor
 from torch._C._dynamo import guards
 
-from wolfling.engine.cpu import jit
-from wolfling.engine.cpu.emitter import I64, POINTER, Emitter
+from wolfling.engine.cpu.emitter import Emitter
+from wolfling.jit import compiler
+from wolfling.jit.builder import I64, POINTER
 
 
 class Addresses:
@@ -32,7 +33,7 @@ class Addresses:
 
 
 @cache
-def _compile() -> tuple[jit.Compiled, Any]:
+def _compile() -> tuple[compiler.Compiled, Any]:
     module = ir.Module()
     emit = Emitter(module, "read", POINTER, POINTER, POINTER)
     *lists, words = emit.args
@@ -52,6 +53,6 @@ def _compile() -> tuple[jit.Compiled, Any]:
                 emit.put(I64(1), words)
         start = emit.add(start, count)
     emit.ret_void()
-    compiled = jit.Compiled(module)
+    compiled = compiler.Compiled(module)
     types = ctypes.py_object, ctypes.py_object, ctypes.c_void_p
     return compiled, compiled.function("read", *types, convention=ctypes.PYFUNCTYPE)

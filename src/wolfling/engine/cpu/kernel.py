@@ -13,17 +13,14 @@ from typing import cast
 from llvmlite import ir
 from torch.fx import Node
 
-from wolfling.engine.cpu import jit
-from wolfling.engine.cpu.emitter import (
-    F64,
-    Register,
-)
 from wolfling.engine.cpu.reductions import Accumulator
 from wolfling.engine.cpu.tables import Job, TableReader
 from wolfling.engine.cpu.worker import Worker
 from wolfling.engine.layout import Layout
 from wolfling.engine.passes import Pass
 from wolfling.engine.program import REDUCTIONS, Program, is_call
+from wolfling.jit import compiler
+from wolfling.jit.builder import F64, Register
 
 
 class Kernel:
@@ -31,7 +28,7 @@ class Kernel:
 
     def __init__(self, program: Program) -> None:
         self.layout = Layout(program)
-        self._compiled = jit.Compiled(write_module(self.layout))
+        self._compiled = compiler.Compiled(write_module(self.layout))
         self.functions = [
             self._compiled.function(f"pass{number}", ctypes.c_void_p)
             for number in range(len(self.layout.passes))

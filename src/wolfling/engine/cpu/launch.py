@@ -11,13 +11,14 @@ from torch.fx import Node
 
 from wolfling import ops
 from wolfling.engine import shards, storage
-from wolfling.engine.cpu import jit, select
+from wolfling.engine.cpu import select
 from wolfling.engine.cpu.kernel import Kernel, compile_program
 from wolfling.engine.cpu.tables import Job
 from wolfling.engine.layout import CHUNK
 from wolfling.engine.member import Member
 from wolfling.engine.passes import result
 from wolfling.engine.program import Program
+from wolfling.jit import compiler, threads
 
 _BATCH = 1 << 20
 """A program of several passes takes about this many weights at a time, so they stay in cache."""
@@ -55,7 +56,7 @@ class Launch:
     def takes(member: Member) -> bool:
         return (
             (member.program.separable or not member.is_sharded)
-            and (member.program.dtype != torch.float16 or jit.converts_float16())
+            and (member.program.dtype != torch.float16 or compiler.converts_float16())
             and can_address(member, "cpu")
         )
 
@@ -122,7 +123,7 @@ class _Batch:
 
     def run(self, grads: np.ndarray, scratch: dict[str, Tensor]) -> None:
         self.rows["grad"][:] = grads
-        self.job[Job.GRAIN] = jit.grain
+        self.job[Job.GRAIN] = threads.grain
         for place, memory in scratch.items():
             self.rows[place][:] = memory.data_ptr() + memory.itemsize * self.rows["first entry"]
         results = []  # Later passes read these by address.

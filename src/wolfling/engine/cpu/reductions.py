@@ -7,7 +7,8 @@ from typing import Any
 from llvmlite import ir
 
 from wolfling import ops
-from wolfling.engine.cpu.emitter import Emitter, Register
+from wolfling.engine.cpu.emitter import Emitter
+from wolfling.jit.builder import Register
 
 
 class Accumulator:
@@ -43,9 +44,9 @@ class Accumulator:
         emit = self.emit
         if self.sums:
             return [emit.fadd(*one, *other)]
-        largest = emit.emit_maximum(one[0], other[0])
+        largest = emit.maximum(one[0], other[0])
         counts = (
-            emit.emit_where(emit.apply(operator.eq, value, largest), count, 0)
+            emit.where(emit.apply(operator.eq, value, largest), count, 0)
             for value, count in (one, other)
         )
         return [largest, emit.fadd(*counts)]

@@ -10,20 +10,10 @@ import numpy as np
 from llvmlite import ir
 
 from wolfling import ops
-from wolfling.engine.cpu import jit
-from wolfling.engine.cpu.emitter import (
-    F32,
-    F64,
-    I1,
-    I16,
-    I64,
-    LANES,
-    POINTER,
-    Emitter,
-    Register,
-    vector,
-)
+from wolfling.engine.cpu.emitter import Emitter
 from wolfling.engine.cpu.reductions import Accumulator
+from wolfling.jit import compiler, threads
+from wolfling.jit.builder import F32, F64, I1, I16, I64, LANES, POINTER, Register, vector
 
 _STRETCH = 1 << 14
 """Each stretch of entries has its own totals, so that they do not depend on the threads."""
@@ -42,18 +32,18 @@ def scan(values: np.ndarray, low: float, high: float) -> tuple[int, float, np.nd
     found, totals = np.empty_like(values), np.empty((1 + -(-len(values) // _STRETCH), 3))
     totals[0, :2] = low, high
     addresses = (array.ctypes.data for array in (values, found, totals))
-    _compile()[1]((ctypes.c_int64 * len(_Job))(*addresses, len(values), jit.grain))
+    _compile()[1]((ctypes.c_int64 * len(_Job))(*addresses, len(values), threads.grain))
     above, squares, inside = totals[1:].sum(0).tolist()
     return int(above), squares, found[: int(inside)]
 
 
 @cache
-def _compile() -> tuple[jit.Compiled, Any]:
+def _compile() -> tuple[compiler.Compiled, Any]:
     module = ir.Module()
     worker = _Scanner(module, "work", I64, I64)
     worker.emit_stretches()
     _Scanner(module, "scan").emit_whole(worker.function)
-    compiled = jit.Compiled(module)
+    compiled = compiler.Compiled(module)
     return compiled, compiled.function("scan", ctypes.c_void_p)
 
 
@@ -85,7 +75,7 @@ class _Scanner(Emitter):
         first = self.and_(self.add(begin, I64(_STRETCH - 1)), I64(-_STRETCH))
         hits = self.variable(I16, _STRETCH // LANES + 3)
         with self.loop(first, end, _STRETCH) as start:
-            count = self.emit_minimum(self.sub(self.count, start), _STRETCH)
+            count = self.minimum(self.sub(self.count, start), _STRETCH)
             values = self.at(self.values, F32, start)
             totals = self.mark(values, count, hits)
             totals.append(self.collect(values, count, hits, self.at(self.found, F32, start)))
@@ -100,13 +90,13 @@ class _Scanner(Emitter):
         self.put(I64(0), self.at(hits, I16, self.udiv(self.add(count, I64(15)), I64(LANES))))
 
         def body(index: Register, mask: Register) -> None:
-            magnitudes = self.emit_abs(self.get(values, vector(F32), index, mask))
+            magnitudes = self.magnitude(self.get(values, vector(F32), index, mask))
             over = self.apply(operator.gt, magnitudes, high)
             hit = self.not_(self.or_(over, self.apply(operator.lt, magnitudes, low)))
             hit = hit if mask is None else self.and_(hit, mask)
             self.put(self.bitcast(hit, I16), hits, self.udiv(index, I64(LANES)))
-            above.add([self.emit_where(over, 1, 0), 1], None)
-            squares.add([self.emit_where(over, magnitudes, 0), magnitudes], None)
+            above.add([self.where(over, 1, 0), 1], None)
+            squares.add([self.where(over, magnitudes, 0), magnitudes], None)
 
         self.each_vector(I64(0), count, body)
         return above.folded() + squares.folded()
@@ -122,7 +112,7 @@ class _Scanner(Emitter):
             with self.loop(0, self.ctpop(bits)):
                 left = self.get(pending, I64)
                 hit = self.get(values, F32, self.add(first, self.cttz(left, I1(1))))
-                self.put(self.emit_abs(hit), found, self.advance(self.inside, I64(1)))
+                self.put(self.magnitude(hit), found, self.advance(self.inside, I64(1)))
                 self.put(self.and_(left, self.sub(left, I64(1))), pending)
         return self.get(self.inside, I64)
 

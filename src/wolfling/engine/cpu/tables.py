@@ -7,18 +7,9 @@ import torch
 from llvmlite import ir
 from torch.fx import Node
 
-from wolfling.engine.cpu.emitter import (
-    F16,
-    F32,
-    F64,
-    I8,
-    I16,
-    I64,
-    POINTER,
-    Emitter,
-    Register,
-)
+from wolfling.engine.cpu.emitter import Emitter
 from wolfling.engine.layout import CHUNK, Layout
+from wolfling.jit.builder import F16, F32, F64, I8, I16, I64, POINTER, Register
 
 ELEMENTS = {
     torch.float64: F64,
@@ -38,7 +29,7 @@ class Job(IntEnum):
     OPTIONS = 3  # float64: the recipe's variables
     TENSORS = 4
     ENTRIES = 5
-    GRAIN = 6  # `jit.grain`
+    GRAIN = 6  # `threads.grain`
 
 
 class TableReader(Emitter):

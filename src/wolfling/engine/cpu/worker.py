@@ -8,23 +8,13 @@ from torch.fx import Node
 
 from wolfling import ops
 from wolfling.engine import formats
-from wolfling.engine.cpu.emitter import (
-    F32,
-    F64,
-    I1,
-    I8,
-    I16,
-    I32,
-    I64,
-    Register,
-    vector,
-)
 from wolfling.engine.cpu.reductions import Accumulator
 from wolfling.engine.cpu.tables import ELEMENTS, Job, TableReader
 from wolfling.engine.formats import BLOCK
 from wolfling.engine.layout import CHUNK, Layout
 from wolfling.engine.passes import Pass
 from wolfling.engine.program import is_field
+from wolfling.jit.builder import F32, F64, I1, I8, I16, I32, I64, Register, vector
 
 _AHEAD = 2 * BLOCK  # Hardware prefetchers stop at each page, and idle while a block is encoded.
 
@@ -65,13 +55,13 @@ class Worker(TableReader):
                 if self.backwards:
                     chunk = self.sub(self.add(*chunks), self.add(chunk, I64(1)))
                 start = self.mul(chunk, I64(CHUNK))
-                self.emit_chunk(chunk, start, self.emit_minimum(self.add(start, I64(CHUNK)), count))
+                self.emit_chunk(chunk, start, self.minimum(self.add(start, I64(CHUNK)), count))
 
     def emit_chunk(self, chunk: Register, start: Register, stop: Register) -> None:
         self.totals = {n: Accumulator(self, n.target, self.real) for n in self.sweep.reductions}
         if any(small.scale for small in self.formats.values()):
             with self.loop(start, stop, BLOCK) as first:
-                self.emit_block(first, self.emit_minimum(self.add(first, I64(BLOCK)), stop))
+                self.emit_block(first, self.minimum(self.add(first, I64(BLOCK)), stop))
         else:
             self.each_vector(start, stop, self.emit_entries)
         for node, total in self.totals.items():
@@ -101,7 +91,7 @@ class Worker(TableReader):
         start = self.block_start
         for place in places:
             peak = self.get(self.waiting[place][1], vector(F32))
-            (largest,) = self.fold(lambda a, b: [self.emit_maximum(*a, *b)], [peak])
+            (largest,) = self.fold(lambda a, b: [self.maximum(*a, *b)], [peak])
             self.scales[place] = self.inline(self.formats[place].scale, largest)
             self.put(self.scales[place], self.addresses[f"{place}_scale"], block)
 
@@ -138,8 +128,8 @@ class Worker(TableReader):
                 value = self.convert(value, vector(F32))
                 self.put(value, values, self.sub(index, self.block_start))
                 magnitude = self.inline(formats.finite_magnitude, value)
-                magnitude = magnitude if mask is None else self.emit_where(mask, magnitude, 0)
-                self.put(self.emit_maximum(self.get(peak, vector(F32)), magnitude), peak)
+                magnitude = magnitude if mask is None else self.where(mask, magnitude, 0)
+                self.put(self.maximum(self.get(peak, vector(F32)), magnitude), peak)
             else:
                 with self.if_then(differs):
                     self.write(place, value, index, mask)
@@ -149,9 +139,7 @@ class Worker(TableReader):
         value = self.get(self.addresses[place], vector(element), index, mask)
         self.prefetch(self.at(self.addresses[place], element, self.add(index, I64(_AHEAD))))
         if element == I16:
-            value = self.emit_from_bits(
-                self.apply(operator.lshift, self.zext(value, vector(I32)), 16)
-            )
+            value = self.from_bits(self.apply(operator.lshift, self.zext(value, vector(I32)), 16))
         elif element == I8:
             decode = self.formats[place].decode
             value = self.inline(decode, self.convert(value, vector(I32)), self.scales[place])
@@ -168,5 +156,5 @@ class Worker(TableReader):
             noise = self.inline(formats.noise, indices, step)
             value = self.inline(small.encode, self.convert(value, vector(F32)), noise, *scale)
         if element == I16:
-            value = self.apply(operator.rshift, self.emit_to_bits(value), 16)
+            value = self.apply(operator.rshift, self.to_bits(value), 16)
         self.put(self.convert(value, vector(element)), self.addresses[place], index, mask)

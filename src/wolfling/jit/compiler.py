@@ -1,7 +1,6 @@
 """Compiles LLVM modules in memory, and links them to torch's thread pool."""
 
 import ctypes
-import os
 import threading
 from functools import cache
 from pathlib import Path
@@ -11,26 +10,7 @@ import llvmlite.binding as llvm
 import torch
 from llvmlite import ir
 
-PARALLEL_FOR = "torch_parallel_for"
-"""`at::parallel_for` in torch's stable C interface.
-
-Kernels run on the threads that have just run the backward pass. A pool of their own would fight
-those for the cores, and would not obey `torch.set_num_threads`.
-"""
-
-grain = 1 << 14
-"""The fewest entries that are worth a thread. 0 keeps off the thread pool."""
-
 _lock = threading.Lock()
-
-
-def _leave_thread_pool() -> None:
-    global grain
-    grain = 0  # OpenMP's threads do not survive a fork, and the child would wait for them.
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_thread_pool)
 
 
 class Compiled:
@@ -39,6 +19,9 @@ class Compiled:
     def __init__(self, module: ir.Module) -> None:
         with _lock:
             machine = host_machine()
+            for name in module.globals:
+                if name.startswith(("Py", "torch_", "aoti_torch_")):
+                    link(name)
             self._engine = llvm.create_mcjit_compiler(optimise(module, machine), machine)
             self._engine.finalize_object()
 
@@ -75,8 +58,15 @@ def converts_float16() -> bool:
 def _initialise() -> None:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+
+
+def link(name: str) -> None:
+    """Let kernels call a function of torch's stable C interface, or of Python's."""
+    owner = ctypes.pythonapi if name.startswith("Py") else _torch_library()
+    llvm.add_symbol(name, ctypes.cast(getattr(owner, name), ctypes.c_void_p).value)
+
+
+@cache
+def _torch_library() -> ctypes.CDLL:
     (library,) = (Path(torch.__file__).parent / "lib").glob("*torch_cpu.[sd][oyl]*")
-    owners = {PARALLEL_FOR: ctypes.CDLL(str(library))}
-    owners |= dict.fromkeys(("PyList_Size", "PyList_GetItem"), ctypes.pythonapi)
-    for name, owner in owners.items():
-        llvm.add_symbol(name, ctypes.cast(getattr(owner, name), ctypes.c_void_p).value)
+    return ctypes.CDLL(str(library))

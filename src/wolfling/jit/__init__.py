@@ -1,0 +1,1 @@
+"""Machine code from Python: an LLVM builder, the target and torch's threads."""

@@ -1,0 +1,113 @@
+"""Arithmetic on scalars or whole vectors, of integers or floats.
+
+The vectors are explicit and no fast-math flag is set. So every target vectorises, and an entry's
+result does not depend on its place in the tensor.
+"""
+
+import math
+
+from llvmlite import ir
+
+from wolfling.jit.builder import (
+    F32,
+    I1,
+    I32,
+    I64,
+    Builder,
+    Register,
+    element_of,
+    is_integer,
+    shaped_like,
+    vector,
+)
+
+
+class Arithmetic(Builder):
+    """A builder whose operations take any mix of vectors, scalars and Python numbers."""
+
+    def binary(self, on_floats: str, on_integers: str, x: Register, y: Register) -> Register:
+        """Emit one of two of LLVM's instructions, as the operands' type calls for."""
+        x, y = self.alike(x, y)
+        return getattr(self, on_integers if is_integer(x) else on_floats)(x, y)
+
+    def plus(self, x: Register, y: Register) -> Register:
+        return self.binary("fadd", "add", x, y)
+
+    def minus(self, x: Register, y: Register) -> Register:
+        return self.binary("fsub", "sub", x, y)
+
+    def times(self, x: Register, y: Register) -> Register:
+        return self.binary("fmul", "mul", x, y)
+
+    def multiply_add(self, x: Register, y: Register, addend: Register) -> Register:
+        x, y, addend = self.alike(x, y, addend)
+        if is_integer(x):
+            return self.add(self.mul(x, y), addend)
+        return self.intrinsic("fmuladd", x.type, x, y, addend)
+
+    def negative(self, x: Register) -> Register:
+        return self.neg(x) if is_integer(x) else self.fneg(x)
+
+    def magnitude(self, x: Register) -> Register:
+        if is_integer(x):
+            return self.intrinsic("abs", x.type, x, I1(0))
+        return self.intrinsic("fabs", x.type, x)
+
+    def math(self, name: str, *args: Register) -> Register:
+        """Emit a function that LLVM has under its C name, such as `sqrt` or `pow`."""
+        operands = self.alike(*args)
+        return self.intrinsic(name, operands[0].type, *operands)
+
+    def where(self, condition: Register, x: Register, otherwise: Register) -> Register:
+        lanes = isinstance(condition.type, ir.VectorType)
+        x, otherwise = self.alike(x, otherwise, default=vector(F32) if lanes else None)
+        return self.select(self.convert(condition, shaped_like(x.type, I1)), x, otherwise)
+
+    def minimum(self, x: Register, bound: Register) -> Register:
+        """A NaN in `x` is kept and one in `bound` is left out, here and in `maximum`."""
+        x, bound = self.alike(x, bound)
+        return self.select(self.compare("<", bound, x), bound, x)
+
+    def maximum(self, x: Register, bound: Register) -> Register:
+        x, bound = self.alike(x, bound)
+        return self.select(self.compare(">", bound, x), bound, x)
+
+    def to_bits(self, x: Register) -> Register:
+        return self.bitcast(self.convert(x, shaped_like(x.type, F32)), shaped_like(x.type, I32))
+
+    def from_bits(self, bits: Register) -> Register:
+        return self.bitcast(bits, shaped_like(bits.type, F32))
+
+    def exp2(self, x: Register) -> Register:
+        """A Taylor series on [−½, ½] times a power of two, as the C library's is not vectorised.
+
+        Results that would be subnormal, or nearly so, are 0.
+        """
+        single = element_of(x.type) == F32
+        integer, mantissa, bias, degree = (I32, 23, 127, 6) if single else (I64, 52, 1023, 13)
+        x = self.minimum(self.maximum(x, 1 - bias), bias + 1)
+        # Adding this leaves a biased exponent in the low bits. It is one short, and the series
+        # is doubled, so that the largest finite results do not overflow on the way.
+        shifter = 1.5 * 2.0**mantissa + bias - 1
+        shifted = self.plus(x, shifter)
+        rest = self.fsub(x, self.minus(shifted, shifter))
+        terms = [2 * math.log(2) ** power / math.factorial(power) for power in range(degree + 1)]
+        series = terms.pop()
+        for term in reversed(terms):
+            series = self.multiply_add(rest, series, term)
+        bits = self.bitcast(shifted, shaped_like(x.type, integer))
+        return self.fmul(series, self.bitcast(self.binary("", "shl", bits, mantissa), x.type))
+
+    def cbrt(self, x: Register) -> Register:
+        """Newton's method for |x|^(−⅓), which needs no division, from a guess by the exponent."""
+        size = self.magnitude(x)
+        if element_of(x.type) != F32:
+            return self.math("copysign", self.math("pow", size, 1 / 3), x)
+        bits = self.to_bits(size)
+        guess = self.multiply_add(self.convert(bits, x.type), -1 / 3, 0x54A21E00)
+        inverse = self.from_bits(self.convert(guess, bits.type))
+        for _ in range(3):
+            cube = self.fmul(self.fmul(size, inverse), self.fmul(inverse, inverse))
+            inverse = self.fmul(inverse, self.multiply_add(cube, -1 / 3, 4 / 3))
+        root = self.fmul(self.fmul(x, inverse), inverse)
+        return self.where(self.compare("<", size, math.inf), root, x)
