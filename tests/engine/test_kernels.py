@@ -50,10 +50,10 @@ def test_batches_of_a_large_group_match_plain_torch():
 )
 def test_any_thread_count_gives_the_same_bits(build):
     results, generator = [], torch.get_rng_state()
-    for threads in (1, 3):
-        torch.set_num_threads(threads)
+    for count in (1, 3):
+        torch.set_num_threads(count)
         results.append(feed(build(parameters(*LARGE)), 3))
-        assert torch.get_num_threads() == threads
+        assert torch.get_num_threads() == count
     identical(*results)
     identical(torch.get_rng_state(), generator)
 
