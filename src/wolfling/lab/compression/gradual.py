@@ -1,4 +1,4 @@
-"""The strongest common rival: gradual magnitude pruning (Zhu and Gupta 2017)."""
+"""The most common rival: gradual pruning (Zhu and Gupta 2017), by magnitude or by LAMP."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from wolfling.compress import magnitudes
 from wolfling.compress.coverage import Unit, covered
 from wolfling.compress.pruning import zero_smallest
 
@@ -16,16 +17,28 @@ INTERVAL = 20
 """The most steps between two cuts."""
 
 
-class GradualPruning(torch.optim.Adam):
-    """Adam that prunes the model further and further, along a cubic, to a final sparsity.
+class GradualPruning(torch.optim.AdamW):
+    """AdamW that prunes the model further and further, along a cubic, to a final sparsity.
 
-    The zeros themselves are the mask, so a checkpoint needs nothing beyond Adam's state.
+    A weight that is removed never returns. The zeros themselves are the mask, so a checkpoint
+    needs nothing beyond Adam's state.
     """
 
-    def __init__(self, model: nn.Module, by: Unit, sparsity: float, steps: int, lr: float) -> None:
-        plan = {"by": by, "sparsity": sparsity, "total": steps, "done": 0}
-        super().__init__([{"params": model.parameters(), **plan}], lr=lr)
-        self._weights = list(covered(model, by).values())
+    def __init__(
+        self,
+        model: nn.Module,
+        by: Unit,
+        sparsity: float,
+        steps: int,
+        lr: float,
+        *,
+        score: magnitudes.Score = "magnitude",
+        weight_decay: float = 0.0,
+    ) -> None:
+        plan = {"by": by, "score": score, "sparsity": sparsity, "total": steps, "done": 0}
+        group = {"params": model.parameters(), **plan}
+        super().__init__([group], lr=lr, weight_decay=weight_decay, fused=True)
+        self._weights = [weight for weight in covered(model, by).values() if weight.requires_grad]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         plan = self.param_groups[0]
@@ -39,5 +52,8 @@ class GradualPruning(torch.optim.Adam):
         interval = min(INTERVAL, plan["total"] // 20 + 1)
         if progress > 0 and (done == last or (done < last and done % interval == 0)):
             sparsity = plan["sparsity"] * (1 - (1 - min(1, progress)) ** 3)
-            zero_smallest(self._weights, sparsity, plan["by"])
+            if plan["by"] == "weight":
+                magnitudes.zero_smallest(self._weights, sparsity, plan["score"])
+            else:
+                zero_smallest(self._weights, sparsity, plan["by"])
         return loss
