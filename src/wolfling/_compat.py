@@ -1,6 +1,9 @@
 """Every private torch name that wolfling uses."""
 
+import ctypes
 import os
+import sys
+from functools import cache
 
 import torch
 
@@ -13,3 +16,19 @@ def cpu_has_bfloat16() -> bool:
     limited = any(os.environ.get(f"{name}_MAX_CPU_ISA") for name in ("ONEDNN", "DNNL"))
     has_instructions = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
     return has_instructions and torch.backends.mkldnn.enabled and not limited
+
+
+@cache
+def c_interface() -> ctypes.CDLL:
+    """Return the loaded library that holds torch's stable C interface, whatever its file's name.
+
+    Windows finds a loaded library by its bare name. Elsewhere, a search of torch's extension module
+    covers the libraries that it depends on.
+
+    Raises:
+        AttributeError: If there is none, as for a function that the library lacks.
+    """
+    try:
+        return ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
+    except OSError as error:
+        raise AttributeError(f"torch's library cannot be opened: {error}") from error

@@ -77,6 +77,9 @@ class Builder(ir.IRBuilder):
         self, worker: ir.Function, count: Register, grain: Register, job: Register
     ) -> None:
         """Call `worker(begin, end, job)` on ranges that make up `count`, on torch's threads."""
+        if not threads.have_pool():
+            self.call(worker, [I64(0), count, job])
+            return
         with self.if_else(self.compare("==", grain, 0)) as (alone, shared):
             with alone:
                 self.call(worker, [I64(0), count, job])

@@ -2,13 +2,13 @@
 
 import ctypes
 import threading
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
-import torch
 from llvmlite import ir
+
+from wolfling import _compat
+from wolfling.jit.target import host
 
 _lock = threading.Lock()
 
@@ -18,7 +18,7 @@ class Compiled:
 
     def __init__(self, module: ir.Module) -> None:
         with _lock:
-            machine = host_machine()
+            machine = host().machine()
             for name in module.globals:
                 if name.startswith(("Py", "torch_", "aoti_torch_")):
                     link(name)
@@ -41,32 +41,16 @@ def optimise(module: ir.Module, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     return parsed
 
 
-def host_machine() -> llvm.TargetMachine:
-    _initialise()
-    return llvm.Target.from_default_triple().create_target_machine(
-        llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), jit=True
-    )
-
-
-@cache
 def converts_float16() -> bool:
     """Whether the processor can: every 64-bit Arm core does, and x86 cores that have F16C."""
-    return bool(llvm.get_host_cpu_features().get("f16c", True))
-
-
-@cache
-def _initialise() -> None:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
+    return host().converts_float16
 
 
 def link(name: str) -> None:
-    """Let kernels call a function of torch's stable C interface, or of Python's."""
-    owner = ctypes.pythonapi if name.startswith("Py") else _torch_library()
+    """Let kernels call a function of torch's stable C interface, or of Python's.
+
+    Raises:
+        AttributeError: If there is no such function.
+    """
+    owner = ctypes.pythonapi if name.startswith("Py") else _compat.c_interface()
     llvm.add_symbol(name, ctypes.cast(getattr(owner, name), ctypes.c_void_p).value)
-
-
-@cache
-def _torch_library() -> ctypes.CDLL:
-    (library,) = (Path(torch.__file__).parent / "lib").glob("*torch_cpu.[sd][oyl]*")
-    return ctypes.CDLL(str(library))
