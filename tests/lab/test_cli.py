@@ -31,18 +31,19 @@ def task():
 
 
 def test_compare_learns_digits_on_the_fused_path(results, tmp_path):
-    found = results("compare", "digits", "--epochs", "8", "--seeds", "1", out=tmp_path)
+    found = results("compare", "digits", "--epochs", "2", "--seeds", "1", out=tmp_path)
     rows = found["tables"]["digits"]
-    assert [row["optimizer"] for row in rows] == ["FWAdaBound", "GSAdam", "AdaBound", "Adam"]
+    assert [row["optimizer"] for row in rows] == ["AdamW", "FWAdaBound", "GSAdam"]
+    assert found["tables"]["Time to the baseline's score"][0]["speed-up"] == 1
     assert all(row["accuracy"]["mean"] > 80 and row["back end"] == "fused" for row in rows)
-    assert rows[0]["state (bytes)"] == pytest.approx(12 * 50_826, rel=0.01)
+    assert rows[1]["state (bytes)"] == pytest.approx(12 * 50_826, rel=0.01)
 
 
 def test_a_users_task_survives_a_kill(results, tmp_path, monkeypatch):
     (tmp_path / "own_task.py").write_text(OWN_TASK)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    command = ["compare", "own_task:task", "--seeds", "2", "--optimizers", "FWAdaBound"]
+    command = ["compare", "own_task:task", "--seeds", "2", "--optimizers", "FWAdaBound(lr=1e-3)"]
     environment = os.environ | {"DIE": "1", "OMP_NUM_THREADS": str(torch.get_num_threads())}
     killed = subprocess.run([sys.executable, "-m", "wolfling", *command], env=environment)
     assert killed.returncode == -signal.SIGKILL

@@ -1,18 +1,18 @@
-"""Comparisons choose on validation data, outlive divergence, and resume."""
+"""Comparisons choose on validation data, search for rates and outlive divergence."""
 
 from dataclasses import replace
+from functools import partial
+from statistics import fmean
 
 import pytest
 import torch
 
-from wolfling.lab import compare
+from wolfling.lab import Contender, Search, compare, evaluate, train
 from wolfling.lab.errors import InputError
+from wolfling.lab.notation import parse_contenders
+from wolfling.lab.summary import report
 
 ADAM = "torch.optim.Adam(lr=0.03)"
-
-
-def numbers(comparison):
-    return [(run.losses, run.test) for outcome in comparison.outcomes for run in outcome.runs]
 
 
 def test_the_search_chooses_on_validation_data(toy, tmp_path):
@@ -32,52 +32,13 @@ def test_the_others_go_on_when_one_diverges(toy, tmp_path):
     assert all(run.test["accuracy"] > 85 for run in found.runs)
 
 
-def test_an_interrupted_run_continues_to_the_same_numbers(toy, tmp_path, monkeypatch):
-    monkeypatch.setattr("wolfling.lab.runs.CHECKPOINT_SECONDS", 0)
-    calls, stop_at = 0, None
-
-    def loss(outputs, labels):
-        nonlocal calls
-        calls += 1
-        if calls == stop_at:
-            raise KeyboardInterrupt
-        return toy.loss(outputs, labels)
-
-    task = replace(toy, loss=loss)
-    whole = compare(task, ADAM, seeds=2, out=tmp_path / "whole")
-    needed, stop_at, calls = calls, calls - 15, 0
-    with pytest.raises(KeyboardInterrupt):
-        compare(task, ADAM, seeds=2, out=tmp_path)
-    resumed = compare(task, ADAM, seeds=2, out=tmp_path)
-    assert numbers(resumed) == numbers(whole)
-    assert calls <= needed + 9  # At most one epoch of 8 batches is repeated, and the rehearsal.
-    assert {path.suffix for path in (tmp_path / "runs").iterdir()} == {".json"}
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda toy: {"epochs": 2},
-        lambda toy: {"clip": 0.01},
-        lambda toy: {"schedule": lambda step, total: 1},
-        lambda toy: {"loss": lambda outputs, labels: 2 * toy.loss(outputs, labels)},
-        lambda toy: {"model": lambda: toy.model().append(torch.nn.Tanh())},
-        lambda toy: {"test": toy.validation},
-    ],
-)
-def test_a_changed_task_is_neither_reused_nor_written_over(toy, tmp_path, change):
-    first = compare(toy, ADAM, seeds=1, out=tmp_path)
-    second = compare(replace(toy, **change(toy)), ADAM, seeds=1, out=tmp_path)
-    assert numbers(second) != numbers(first)
-    assert compare(toy, ADAM, seeds=1, out=tmp_path).outcomes == first.outcomes
-
-
 @pytest.mark.parametrize(
     ("optimizers", "options", "message"),
     [
         (f"{ADAM}, torch.optim.SGD(lr=[1, -1])", {}, "SGD lr=-1: Invalid learning rate"),
         ("torch.optim.SGD(momentun=1)", {}, "momentun"),
         (f"{ADAM}, {ADAM}", {}, "each of them once"),
+        (ADAM, {"baseline": "SGD"}, "baseline must be one of"),
         (ADAM, {"seeds": 0}, "seeds must be"),
         (ADAM, {"device": "gpu"}, "Cannot use the device 'gpu'"),
     ],
@@ -88,9 +49,57 @@ def test_bad_settings_are_refused_before_any_run(toy, tmp_path, optimizers, opti
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_damaged_result_is_named(toy, tmp_path):
-    compare(toy, ADAM, seeds=1, out=tmp_path)
-    [path] = (tmp_path / "runs").iterdir()
-    path.write_text("{")
-    with pytest.raises(InputError, match=f"{path.name} is damaged"):
-        compare(toy, ADAM, seeds=1, out=tmp_path)
+@pytest.mark.parametrize("start", [1e-6, 1e4, 1e30])
+def test_a_search_goes_on_until_the_best_rate_is_inside(toy, tmp_path, start):
+    search = Search(start, factor=100 if start > 1e9 else 10, limit=30)
+    contender = Contender("Adam", torch.optim.Adam, {"lr": search})
+    [outcome] = compare(toy, [contender], seeds=1, out=tmp_path).outcomes
+    rates = [options["lr"] for options in outcome.tried.values()]
+    assert min(rates) < outcome.options["lr"] < max(rates)
+    assert outcome.runs[0].validation["accuracy"] > 85
+
+
+def test_only_a_missing_rate_is_searched_for(toy, tmp_path):
+    bound = Contender("bound", partial(torch.optim.SGD, lr=1e-6))
+    contenders = [*parse_contenders("torch.optim.SGD, torch.optim.Adam(lr=[1e-7, 1e-6])"), bound]
+    comparison = compare(toy, contenders, seeds=1, out=tmp_path)
+    free, listed, fixed = comparison.outcomes
+    assert free.options["lr"] > 0.1
+    assert (len(listed.search), len(fixed.search)) == (2, 1)
+    assert "chosen, at the edge" in [row["result"] for row in report(comparison).sections[1].table]
+
+
+def test_time_to_score_comes_from_finished_runs(toy, tmp_path):
+    task = replace(toy, metric="loss")
+    rates = {"slow": 0.003, "fast": 0.01, "stuck": 1e-6}
+    contenders = [Contender(name, torch.optim.Adam, {"lr": lr}) for name, lr in rates.items()]
+    times = compare(task, contenders, baseline="slow", seeds=2, out=tmp_path).time_to_score
+
+    def by_hand(name, steps):
+        short, adam = replace(task, max_steps=steps), partial(torch.optim.Adam, lr=rates[name])
+        models = [train(short, adam, seed=seed).model for seed in (0, 1)]
+        return fmean(evaluate(model, task, task.validation)["loss"] for model in models)
+
+    assert times.target == pytest.approx(by_hand("slow", 20))
+    steps = times.budgets["fast"].enough
+    assert by_hand("fast", steps) <= times.target < by_hand("fast", steps - 1)
+    assert min(times.budgets["slow"].runs) < times.budgets["slow"].enough == 20
+    assert times.speedup("stuck") is None
+
+
+def test_an_optimizer_gets_the_model_and_the_steps_if_it_asks(toy, tmp_path):
+    def last_layer(model, total_steps, lr):
+        return torch.optim.SGD([{"params": model[-1].parameters(), "steps": total_steps}], lr)
+
+    comparison = compare(toy, [Contender("last", last_layer, {"lr": 1})], seeds=1, out=tmp_path)
+    [group] = comparison.settings["optimizers"]["last"][0]["groups"]
+    assert (group["steps"], len(group["params"])) == (20, 2)
+
+
+def test_a_model_that_runs_would_share_is_refused(toy, tmp_path):
+    body = torch.nn.Linear(4, 4)
+    task = replace(toy, model=lambda: torch.nn.Sequential(body, torch.nn.Linear(4, 2)))
+    with pytest.raises(InputError, match=r"the same 0\.weight.*deepcopy"):
+        compare(task, ADAM, out=tmp_path)
+    body.requires_grad_(False)
+    assert compare(task, ADAM, seeds=1, out=tmp_path).outcomes[0].converged

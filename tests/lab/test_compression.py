@@ -9,15 +9,15 @@ import torch
 from typer.testing import CliRunner
 
 from wolfling.compress import prune
-from wolfling.lab import evaluate, models, train
+from wolfling.lab import Contender, evaluate, models, train
 from wolfling.lab.cli import app
-from wolfling.lab.compression import Method, compress, report
+from wolfling.lab.compression import compress, report
 from wolfling.lab.compression.gradual import GradualPruning
 from wolfling.lab.errors import InputError
 
 
-def sgd(model, goal, lr):
-    return torch.optim.SGD(model.parameters(), lr)
+def sgd(lr):
+    return Contender("SGD", torch.optim.SGD, {"lr": lr})
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def test_gradual_pruning_follows_its_cubic_and_never_regrows(task, by):
 
 
 def test_a_point_is_what_training_and_pruning_by_hand_give(task, tmp_path):
-    study = compress(task, levels=[0.99], methods=[Method("SGD", sgd, 0.1)], seeds=2, out=tmp_path)
+    study = compress(task, levels=[0.99], methods=[sgd([0.1])], seeds=2, out=tmp_path)
     model = train(task, partial(torch.optim.SGD, lr=0.1), seed=1).model
     dense, point = study.points
     assert point.seeds[1].test == evaluate(prune(model, 0.99), task, task.test)
@@ -48,13 +48,13 @@ def test_a_point_is_what_training_and_pruning_by_hand_give(task, tmp_path):
 
 
 def test_the_rate_that_validates_best_is_chosen_past_one_that_diverges(task, tmp_path):
-    methods, rates = [Method("SGD", sgd, 1)], [1e-6, 0.5, 1e30]
+    methods, rates = [sgd(1)], [1e-6, 0.5, 1e30]
     study = compress(task, levels=[0.1], methods=methods, rates=rates, seeds=1, out=tmp_path)
     assert study.points[1].lr == 0.5
 
 
 def test_a_diverged_method_is_reported_as_such(task, tmp_path):
-    study = compress(task, methods=[Method("SGD", sgd, 1e30)], seeds=1, out=tmp_path)
+    study = compress(task, methods=[sgd([1e30])], seeds=1, out=tmp_path)
     [section] = report(study).sections
     assert [row["diverged"] for row in section.table] == ["", "1 of 1", "1 of 1", "1 of 1"]
 
@@ -63,19 +63,14 @@ def test_a_diverged_method_is_reported_as_such(task, tmp_path):
     ("plan", "goals"), [({}, {0.9}), ({"aim": 0.7}, {0.7}), ({"per_level": True}, {0.5, 0.9})]
 )
 def test_runs_aim_at_the_right_levels_and_are_not_repeated(task, tmp_path, plan, goals):
-    steps = []
+    def aiming(model, aim, lr):
+        return torch.optim.SGD([{"params": model.parameters(), "aim": aim}], lr)
 
-    def counted(model, goal, lr):
-        optimizer = sgd(model, goal, lr)
-        optimizer.register_step_post_hook(lambda *_: steps.append(goal.level))
-        return optimizer
-
-    options = {"levels": [0.9, 0.5], **plan, "seeds": 1, "out": tmp_path}
-    study = partial(compress, task, methods=[Method("SGD", counted, 0.1)], **options)
-    first, count = study(), len(steps)
-    assert set(steps) == goals
-    assert study().points == first.points
-    assert len(steps) - count == count - len(goals) * task.epochs * len(task.train)
+    options = {"levels": [0.9, 0.5], **plan, "rates": [1], "seeds": 1, "out": tmp_path}
+    first, again = (compress(task, methods=[Contender("SGD", aiming)], **options) for _ in "12")
+    assert {run["groups"][0]["aim"] for run in first.settings["optimizers"]["SGD"]} == goals
+    assert again.points == first.points
+    assert again.reuse.startswith(f"Reused {1 + len(goals)} of {1 + len(goals)} runs")
 
 
 @pytest.mark.parametrize(
@@ -99,7 +94,9 @@ def test_bad_settings_are_refused_before_training(task, tmp_path, options, messa
 
 @pytest.mark.parametrize(("by", "level"), [("weight", "0.98"), ("filter", "0.8"), ("rank", "0.9")])
 def test_on_digits_training_in_the_ball_beats_cutting_adam(tmp_path, by, level):
-    command = f"compress digits --by {by} --levels {level} --epochs 8 --seeds 1 --out".split()
+    command = (
+        f"compress digits --by {by} --levels {level} --epochs 8 --seeds 1 --rates 1 --out".split()
+    )
     outcome = CliRunner().invoke(app, [*command, str(tmp_path)], catch_exceptions=False)
     [folder] = tmp_path.glob("compress-*")
     dense, ours, *_, adam = json.loads((folder / "results.json").read_bytes())["tables"]["digits"]

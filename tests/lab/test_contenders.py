@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import wolfling as wf
-from wolfling.lab.contenders import parse_contenders
 from wolfling.lab.errors import InputError
+from wolfling.lab.notation import parse_contenders
 
 
 def test_names_options_and_searches():

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 
+from wolfling.files import atomic
 from wolfling.lab import Contender, compare
 from wolfling.lab.report import Estimate
-from wolfling.lab.store import atomic
 from wolfling.lab.summary import report
 
 AWKWARD = r"=<script>[/bold]$\oops$"
@@ -29,7 +29,7 @@ def test_the_files_of_a_report(toy, tmp_path, capsys):
     assert "=&lt;script&gt;" in html
     assert "<script" not in html
     assert torch.__version__ in html
-    assert re.findall(r'(?:src|href)="(\w+)', html) == ["data"]
+    assert re.findall(r'(?:src|href)="(\w+)', html) == ["data", "data"]
 
     losses = [run.test["loss"] for run in comparison.outcomes[0].runs]
     first, second = csv.DictReader((page.parent / "1-toy.csv").read_text().splitlines())

@@ -8,7 +8,7 @@ import typer
 from wolfling.lab import arguments, comparison, summary
 from wolfling.lab.bench.command import bench
 from wolfling.lab.compression.command import compress
-from wolfling.lab.contenders import parse_contenders
+from wolfling.lab.notation import parse_contenders
 from wolfling.lab.reproduce.command import app as reproduce
 from wolfling.lab.tasks import load_task
 
@@ -25,8 +25,15 @@ def compare(
     task: arguments.TaskName,
     optimizers: Annotated[
         str,
-        typer.Option(help="Names with options. A list is searched: 'SGD, Adam(lr=[1e-3, 1e-2])'."),
-    ] = "FWAdaBound, GSAdam, AdaBound, Adam",
+        typer.Option(help="Such as 'SGD, Adam(lr=[1e-3, 1e-2])'. A missing lr is searched for."),
+    ] = "AdamW, FWAdaBound, GSAdam",
+    baseline: Annotated[
+        str | None,
+        typer.Option(help="Whose final score the others race to.", show_default="the first"),
+    ] = None,
+    time_to_score: Annotated[
+        bool, typer.Option(help="Train shortened runs, to find how soon each reaches that score.")
+    ] = True,
     epochs: arguments.Epochs = None,
     seeds: arguments.Seeds = 3,
     data: arguments.Data = None,
@@ -34,11 +41,17 @@ def compare(
     out: arguments.Out = arguments.RESULTS,
     device: arguments.Device = "cpu",
 ) -> None:
-    """Train a task with each optimizer, and report scores, times and memory."""
+    """Find which optimizer trains a task best, at which rate, and how much sooner."""
     contenders = parse_contenders(optimizers)
     loaded = load_task(task, data, download)
     loaded = replace(loaded, epochs=epochs or loaded.epochs)
-    result = comparison.compare(loaded, contenders, seeds=seeds, out=out, device=device)
+    if not time_to_score:
+        baseline = None
+    elif contenders[1:]:
+        baseline = baseline or contenders[0].name
+    result = comparison.compare(
+        loaded, contenders, baseline=baseline, seeds=seeds, out=out, device=device
+    )
     summary.report(result).publish(out)
 
 

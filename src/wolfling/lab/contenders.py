@@ -1,43 +1,61 @@
-"""Optimizers with their options, and the notation that names them on the command line."""
+"""An optimizer to try, and the settings to try it with."""
 
-import ast
+import inspect
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import product
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
-import wolfling
 from wolfling.lab.errors import InputError
 from wolfling.lab.schedules import Schedule
+from wolfling.lab.search import Search
 
 MAX_CANDIDATES = 1_000
-MAX_TEXT = 10_000
 STATES = {"fp32": torch.float32, "bf16": torch.bfloat16, "int8": torch.int8}
+
+MakeOptimizer = Callable[..., Optimizer]
+"""An optimizer's class, or a function that builds one. See `build_optimizer`."""
 
 
 @dataclass(frozen=True)
 class Contender:
-    """An optimizer in a comparison.
+    """An optimizer in an experiment.
 
     Attributes:
         name: Its label in tables and plots.
-        optimizer: Called with the model's parameters and the options.
-        options: Keyword arguments. A list is searched: each of its values is tried.
+        optimizer: Called with the model's parameters and the options. It gets the model itself if
+            its first argument is called `model` or is annotated as a module, and the length of
+            the run if it has an argument `total_steps`.
+        options: Keyword arguments. Each value of a list is tried. `"lr"` may also be a `Search`.
         schedule: Replaces the task's schedule, if given.
+
+    Example:
+        >>> from wolfling import lab
+        >>> lab.Contender("SGD", wf.SGD, {"lr": [0.01, 0.1], "momentum": 0.9}).candidates()
+        [{'lr': 0.01}, {'lr': 0.1}]
     """
 
     name: str
-    optimizer: Callable[..., Optimizer]
+    optimizer: MakeOptimizer
     options: Mapping[str, Any] = field(default_factory=dict)
     schedule: Schedule | None = None
 
+    @property
+    def search(self) -> Search | None:
+        """The search for a rate, if there is one."""
+        rate = self.options.get("lr")
+        return rate if isinstance(rate, Search) else None
+
     def candidates(self) -> list[dict[str, Any]]:
-        """Return every combination of the options that are lists."""
-        grid = {key: value for key, value in self.options.items() if isinstance(value, list)}
+        """Return every combination of the options that are lists, and of a search's first rates."""
+        options = {**self.options, **({"lr": self.search.first()} if self.search else {})}
+        grid = {key: value for key, value in options.items() if isinstance(value, list)}
         count = math.prod(map(len, grid.values()))
         if not 1 <= count <= MAX_CANDIDATES:
             raise InputError(
@@ -45,72 +63,30 @@ class Contender:
             )
         return [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
 
+    def at(self, **options: Any) -> "Contender":
+        """Return a copy with these options set."""
+        return replace(self, options={**self.options, **options})
 
-def parse_contenders(text: str) -> list[Contender]:
-    """Read a list such as `"FWAdaBound, Adam(lr=[1e-3, 1e-2], constraint=Box(radius=1))"`.
-
-    The text is parsed and never evaluated: only literals, torch's dtypes, wolfling's classes
-    (in any case) and `torch.optim`'s are understood.
-    """
-    if len(text) > MAX_TEXT:
-        raise InputError(f"The list of optimizers is over the limit of {MAX_TEXT:,} characters.")
-    try:
-        tree = ast.parse(text.strip(), mode="eval").body
-    except SyntaxError as error:
-        raise InputError(
-            f"Cannot read the optimizers {text!r}: {error.msg}. "
-            'Write them like "FWAdaBound, Adam(lr=[1e-3, 1e-2])".'
-        ) from error
-    return [_contender(node) for node in (tree.elts if isinstance(tree, ast.Tuple) else [tree])]
+    def searching(self) -> "Contender":
+        """Return a copy that searches around the optimizer's default rate, unless it has a rate."""
+        rate = parameters(self.optimizer).get("lr")
+        is_bound = isinstance(self.optimizer, partial) and "lr" in self.optimizer.keywords
+        if "lr" in self.options or is_bound or rate is None:
+            return self
+        has_default = isinstance(rate.default, int | float) and rate.default > 0
+        return self.at(lr=Search(rate.default) if has_default else Search())
 
 
-def _contender(node: ast.expr) -> Contender:
-    call = node if isinstance(node, ast.Call) else ast.Call(node, [], [])
-    optimizer = _resolve(call.func, optimizer=True)
-    if call.args:
-        raise InputError(f"Name each option in {ast.unparse(call)}, as in lr=0.01.")
-    name = ast.unparse(call.func) if isinstance(call.func, ast.Attribute) else optimizer.__name__
-    fixed = [ast.unparse(kw) for kw in call.keywords if not isinstance(kw.value, ast.List)]
-    return Contender(f"{name}({', '.join(fixed)})" if fixed else name, optimizer, _options(call))
+def parameters(function: MakeOptimizer) -> Mapping[str, inspect.Parameter]:
+    """Return the arguments that a function or class takes, by name."""
+    return inspect.signature(function).parameters
 
 
-def _options(call: ast.Call) -> dict[str, Any]:
-    return {str(keyword.arg): _value(keyword.value) for keyword in call.keywords}
-
-
-def _value(node: ast.expr) -> Any:
-    if isinstance(node, ast.List):
-        return [_value(item) for item in node.elts]
-    try:
-        if isinstance(node, ast.Attribute | ast.Name):
-            return _resolve(node, optimizer=False)
-        if isinstance(node, ast.Call):
-            return _resolve(node.func, optimizer=False)(*map(_value, node.args), **_options(node))
-        return ast.literal_eval(node)
-    except InputError:
-        raise
-    except (TypeError, ValueError) as error:
-        cause = error if isinstance(node, ast.Call) else "it is not a plain value"
-        raise InputError(f"Cannot use {ast.unparse(node)}: {cause}") from error
-
-
-def _resolve(node: ast.expr, *, optimizer: bool) -> Any:
-    """Look a name up among the optimizers, or among the things that their options take."""
-    ours = {
-        name: value
-        for name, value in vars(wolfling).items()
-        if isinstance(value, type) and issubclass(value, Optimizer) == optimizer
-        if name != "Optimizer"
-    }
-    others: dict[str, Any]
-    if optimizer:
-        classes = vars(torch.optim).items()
-        others = {f"torch.optim.{name}": v for name, v in classes if isinstance(v, type)}
-    else:
-        others = {str(v): v for v in vars(torch).values() if isinstance(v, torch.dtype)}
-    text = ast.unparse(node)
-    for name, value in (ours | others).items():
-        if name.casefold() == text.removeprefix("wf.").casefold():
-            return value
-    rest = "torch.optim.NAME" if optimizer else "a dtype such as torch.int8, or a quoted string"
-    raise InputError(f"Unknown name {text!r}. Choose from {', '.join(sorted(ours))}, or {rest}.")
+def build_optimizer(make: MakeOptimizer, model: nn.Module, **offered: Any) -> Optimizer:
+    """Call `make` with the model or its parameters, and with whatever it names of `offered`."""
+    named = parameters(make)
+    first = next(iter(named.values()), None)
+    takes_model = first and (first.name == "model" or "Module" in str(first.annotation))
+    bound = make.keywords if isinstance(make, partial) else {}
+    wanted = {name: value for name, value in offered.items() if name in named.keys() - bound}
+    return make(model if takes_model else model.parameters(), **wanted)

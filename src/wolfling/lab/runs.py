@@ -1,31 +1,28 @@
 """One training run that survives interruption, and what is kept of it."""
 
+import pickle
 import time
-import zlib
+import zipfile
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from itertools import islice
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch
+from torch import nn
 
 import wolfling
+from wolfling.files import atomic
 from wolfling.lab.errors import InputError
-from wolfling.lab.store import Settings, Store, atomic
-from wolfling.lab.task import Task
-from wolfling.lab.training import (
-    MakeOptimizer,
-    Scores,
-    Training,
-    check_device,
-    evaluate,
-    seed_generators,
-)
+from wolfling.lab.scores import Scores, evaluate
+from wolfling.lab.training import Training, seed_generators
 
 CHECKPOINT_SECONDS = 30.0
 """The least time between checkpoints, which are taken at the end of an epoch."""
+
+Measure = Callable[[nn.Module], Any]
+"""Returns whatever else is to be kept of a trained model, as plain data."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +36,7 @@ class Run:
         test: The final model's scores, or `None` if the run diverged.
         state_bytes: The size of the optimizer's state.
         backends: What ran the optimizer's last step, if it says.
+        measured: What the experiment's `Measure` returned, if it had one.
     """
 
     seed: int
@@ -48,58 +46,28 @@ class Run:
     test: Scores | None
     state_bytes: int
     backends: list[str]
+    measured: Any = None
+
+    @property
+    def validation(self) -> Scores | None:
+        """The final model's validation scores, or `None` if the run diverged."""
+        return self.epochs[-1]["validation"] if self.test else None
+
+    @property
+    def seconds(self) -> float:
+        """The time spent training, without evaluation."""
+        return sum(epoch["seconds"] for epoch in self.epochs)
 
 
-class Rehearsal:
-    """A task's model with one batch's gradients, for trying optimizers before any long run.
-
-    Its `fingerprint` tells tasks apart by what they do: the recipe, the initial weights, the
-    first batches of each part of the data, and the first loss.
-    """
-
-    def __init__(self, task: Task, device: str) -> None:
-        check_device(device)
-        seed_generators(0)
-        self.model = task.model().to(device)
-        self.start = {name: value.clone() for name, value in self.model.state_dict().items()}
-        parts = (task.train, task.validation, task.test)
-        batches = [batch for part in parts for batch in islice(part, 8)]
-        if not all(len(batch) == 2 and all(map(torch.is_tensor, batch)) for batch in batches):
-            raise InputError("Each batch must be a pair of tensors: inputs and targets.")
-        inputs, targets = batches[0]
-        loss = task.loss(self.model(inputs.to(device)), targets.to(device))
-        loss.backward()
-        tensors = [*self.start.values(), *(tensor for batch in batches for tensor in batch), loss]
-        self.fingerprint = {
-            "batches": [len(part) for part in parts],
-            "metric": task.metric,
-            "epochs": task.epochs,
-            "clip": task.clip,
-            "device": device,
-            "contents": zlib.crc32(repr([_checksum(tensor) for tensor in tensors]).encode()),
-        }
-
-    def describe(self, make_optimizer: MakeOptimizer) -> Settings:
-        """Return an optimizer's class and full options.
-
-        It takes a step too, so that bad options are refused and kernels compiled before timing.
-        """
-        self.model.load_state_dict(self.start)
-        optimizer = make_optimizer(self.model.parameters())
-        groups = optimizer.state_dict()["param_groups"]
-        optimizer.step()
-        return {
-            "class": f"{type(optimizer).__module__}.{type(optimizer).__name__}",
-            "groups": groups,
-        }
-
-
-def resume(
-    training: Training, checkpoint: Path, after_step: Callable[[Training], object] | None = None
-) -> None:
+def finish(
+    training: Training,
+    checkpoint: Path,
+    after_step: Callable[[Training], object],
+    measure: Measure | None,
+) -> Run:
     """Finish a run, from its checkpoint if there is one, and checkpoint it on the way."""
     if checkpoint.exists():
-        training.load_state_dict(torch.load(checkpoint, map_location="cpu", weights_only=True))
+        training.load_state_dict(_load(checkpoint))
     saved = time.monotonic()
     while not training.finished:
         training.run_epoch(after_step)
@@ -107,29 +75,30 @@ def resume(
             with atomic(checkpoint) as file:
                 torch.save(training.state_dict(), file)
             saved = time.monotonic()
+    return _record(training, measure)
 
 
-def run(
-    start: Callable[[], Training],
-    settings: Settings,
-    store: Store,
-    after_step: Callable[[Training], object] | None = None,
-) -> Run:
-    """Return the run with these settings, training whatever part of it the store lacks."""
-    checkpoint = store.path(settings, ".pt")
-
-    def compute() -> dict[str, Any]:
-        training = start()
-        resume(training, checkpoint, after_step)
-        return asdict(_measure(training))
-
-    result = Run(**store.remember(settings, compute))
-    checkpoint.unlink(missing_ok=True)
-    return result
+def _load(checkpoint: Path) -> dict[str, Any]:
+    try:
+        with zipfile.ZipFile(checkpoint) as archive:
+            if member := archive.testzip():  # torch.load checks no checksum.
+                raise zipfile.BadZipFile(member)
+        return torch.load(checkpoint, map_location="cpu", weights_only=True)
+    except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, OSError, ValueError) as error:
+        raise InputError(
+            f"The checkpoint {checkpoint} is truncated or damaged. "
+            "Delete it to start that run again."
+        ) from error
 
 
-def _measure(training: Training) -> Run:
+def _record(training: Training, measure: Measure | None) -> Run:
     task, history = training.task, training.history
+    test = measured = None
+    if not history.diverged:
+        seed_generators(training.seed)  # So that a resumed run is measured as an unbroken one is.
+        with training.scored_model() as model:
+            test = evaluate(model, task, task.test)
+            measured = measure(model) if measure else None
     window = min(100, max(1, training.total_steps // 30))
     starts = range(0, training.steps, window)
     return Run(
@@ -137,11 +106,8 @@ def _measure(training: Training) -> Run:
         steps=[min(start + window, training.steps) for start in starts],
         losses=[fmean(history.losses[start : start + window]) for start in starts],
         epochs=history.epochs,
-        test=None if history.diverged else evaluate(training.model, task, task.test),
+        test=test,
         state_bytes=wolfling.state_bytes(training.optimizer),
         backends=sorted(getattr(training.optimizer, "backends", list)()),
+        measured=measured,
     )
-
-
-def _checksum(tensor: torch.Tensor) -> int:
-    return zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)

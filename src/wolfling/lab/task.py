@@ -63,12 +63,13 @@ class Task:
         validation: The batches on which options are chosen.
         test: The batches behind the reported figures.
         loss: Maps the model's outputs and the targets to a scalar.
-        metric: What ranks runs. Accuracy takes the classes to lie along dimension 1.
+        metric: What ranks runs. For accuracy, the classes lie along dimension 1 or the last one.
         epochs: Passes over `train`.
         schedule: The factor on the learning rate at each step.
         clip: The largest L2 norm that the gradient may have, if any.
         name: Shown in reports.
         note: What a reader of the results should know, such as the data's source.
+        max_steps: Ends a run after this many steps, with the schedule shortened to fit.
     """
 
     model: Callable[[], nn.Module]
@@ -82,6 +83,13 @@ class Task:
     clip: float | None = None
     name: str = "task"
     note: str = ""
+    max_steps: int | None = None
+
+    @property
+    def total_steps(self) -> int:
+        """The length of a run."""
+        steps = self.epochs * len(self.train)
+        return min(steps, self.max_steps or steps)
 
     def __post_init__(self) -> None:
         if isinstance(self.model, nn.Module) or not callable(self.model):
@@ -90,6 +98,8 @@ class Task:
             raise InputError(f"metric must be one of {get_args(Metric)}, not {self.metric!r}.")
         if self.epochs < 1:
             raise InputError(f"epochs must be at least 1, not {self.epochs}.")
+        if self.max_steps is not None and self.max_steps < 1:
+            raise InputError(f"max_steps must be at least 1, not {self.max_steps}.")
         for part in ("train", "validation", "test"):
             loader = getattr(self, part)
             if not hasattr(loader, "__len__") or len(loader) == 0:

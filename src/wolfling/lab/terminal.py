@@ -12,6 +12,11 @@ if not console.is_terminal:
     console.width = 160  # A file or a pipe has no edge to wrap tables at.
 
 
+def notify(text: str) -> None:
+    """Print a remark on standard error."""
+    Console(stderr=True).print(text, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
 @contextmanager
 def progress_bar(total: float) -> Iterator[Callable[[float, str], None]]:
     """Show a bar on standard error, and yield a function that sets its position and label."""

@@ -3,24 +3,25 @@
 import math
 import random
 import statistics
-import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
+from wolfling.lab.contenders import MakeOptimizer, build_optimizer
 from wolfling.lab.errors import InputError
-from wolfling.lab.task import Loader, Task
+from wolfling.lab.scores import Tally, evaluate, on_device
+from wolfling.lab.task import Task
 from wolfling.lab.timing import clock
 
-MakeOptimizer = Callable[[Iterable[nn.Parameter]], Optimizer]
-Scores = dict[str, float]
-"""The mean `"loss"` and, under its own name, the task's metric."""
+BATCH_NORM_BATCHES = 20
+"""How many training batches BatchNorm's statistics are recomputed on, where the weights change."""
 
 
 @dataclass
@@ -49,11 +50,11 @@ class Training:
         self, task: Task, optimizer: MakeOptimizer, *, seed: int = 0, device: str = "cpu"
     ) -> None:
         self.task, self.seed, self.device = task, seed, device
-        self.total_steps = task.epochs * len(task.train)
+        self.total_steps = task.total_steps
         self.history = History()
         seed_generators(seed)
         self.model = task.model().to(device)
-        self.optimizer = optimizer(self.model.parameters())
+        self.optimizer = build_optimizer(optimizer, self.model, total_steps=self.total_steps)
         self._scheduler = LambdaLR(self.optimizer, lambda t: task.schedule(t, self.total_steps))
 
     @property
@@ -64,31 +65,45 @@ class Training:
     @property
     def finished(self) -> bool:
         """Whether every epoch is done or the run has diverged."""
-        return self.history.diverged or len(self.history.epochs) == self.task.epochs
+        return self.history.diverged or self._is_complete()
+
+    def _is_complete(self) -> bool:
+        return len(self.history.epochs) == self.task.epochs or self.steps == self.task.max_steps
+
+    @contextmanager
+    def scored_model(self) -> Iterator[nn.Module]:
+        """Yield the model as it is scored: with the optimizer's weight average, if it has one."""
+        optimizer: Any = self.optimizer
+        if hasattr(optimizer, "averaged") and any(g.get("ema") for g in optimizer.param_groups):
+            data = islice(on_device(self.device, self.task.train), BATCH_NORM_BATCHES)
+            with optimizer.averaged(self.model, data=data):
+                yield self.model
+        else:
+            yield self.model
 
     def run_epoch(self, after_step: "Callable[[Training], object] | None" = None) -> None:
         """Train on every batch once and validate, or stop where the run diverges."""
-        seed_generators(self.seed, 1 + len(self.history.epochs))
+        seed_generators(self.seed, 1 + len(self.history.epochs), self.task.train)
         self.model.train()
-        tally, step_seconds, start = _Tally(self.task), [], time.perf_counter()
+        tally, step_seconds, start = Tally(self.task), [], clock(self.device)
+        left = self.task.max_steps and self.task.max_steps - self.steps
         try:
-            for inputs, targets in _on(self.device, self.task.train):
+            for inputs, targets in islice(on_device(self.device, self.task.train), left):
                 step_seconds.append(self._step(inputs, targets, tally))
                 if after_step is not None:
                     after_step(self)
-            record: dict[str, Any] = {
-                "seconds": time.perf_counter() - start,
-                "step_ms": 1e3 * statistics.median(step_seconds),
-                "train": tally.scores(),
-                "validation": evaluate(self.model, self.task, self.task.validation),
-            }
+            record: dict[str, Any] = {"train": tally.scores()}
+            with self.scored_model() as model:
+                record["seconds"] = clock(self.device) - start
+                record["validation"] = evaluate(model, self.task, self.task.validation)
+            record["step_ms"] = 1e3 * statistics.median(step_seconds)
             _require_finite(record["validation"].values())
         except FloatingPointError:
             self.history.diverged = True
         else:
             self.history.epochs.append(record)
 
-    def _step(self, inputs: Tensor, targets: Tensor, tally: "_Tally") -> float:
+    def _step(self, inputs: Tensor, targets: Tensor, tally: Tally) -> float:
         """Learn from one batch, and return the seconds that the optimizer took."""
         self.optimizer.zero_grad()
         outputs = self.model(inputs)
@@ -139,7 +154,8 @@ def train(
 
     Args:
         task: The problem. Change its recipe with `dataclasses.replace(task, epochs=1)`.
-        optimizer: Builds the optimizer from the model's parameters.
+        optimizer: Builds the optimizer from the model's parameters, or from the model if its
+            first argument is called `model`. An argument `total_steps` is filled in.
         seed: Fixes the initial weights, the order of the batches and dropout.
         device: Where to train.
         after_step: Called with the run after every step.
@@ -150,54 +166,14 @@ def train(
     return training
 
 
-@torch.no_grad()
-def evaluate(model: nn.Module, task: Task, batches: Loader) -> Scores:
-    """Score a model on a part of the task's data, and leave it in evaluation mode."""
-    model.eval()
-    tally = _Tally(task)
-    for inputs, targets in _on(next(model.parameters()).device, batches):
-        outputs = model(inputs)
-        tally.add(task.loss(outputs, targets), outputs, targets)
-    return tally.scores()
-
-
-def seed_generators(seed: int, epoch: int = 0) -> None:
-    """Seed the global generators of torch, NumPy and Python, any of which a loader may use."""
+def seed_generators(seed: int, epoch: int = 0, loader: object = None) -> None:
+    """Seed the generators that a loader may use: torch's, NumPy's, Python's and its own."""
     state = int(np.random.SeedSequence([seed, epoch]).generate_state(1)[0])
     for seed_one in (torch.manual_seed, np.random.seed, random.seed):
         seed_one(state)
-
-
-class _Tally:
-    """Running means over batches, weighted by their number of targets."""
-
-    def __init__(self, task: Task) -> None:
-        self.metric = task.metric
-        self.loss, self.correct, self.count = 0.0, 0, 0
-
-    def add(self, loss: Tensor, outputs: Any, targets: Tensor) -> float:
-        """Count a batch and return its loss."""
-        value = loss.item()
-        self.loss += value * targets.numel()
-        self.count += targets.numel()
-        if self.metric == "accuracy":
-            if targets.is_floating_point() or outputs.ndim != targets.ndim + 1:
-                raise InputError('Accuracy needs class indices as targets; try metric="loss".')
-            self.correct += int(torch.count_nonzero(outputs.argmax(1) == targets))
-        return value
-
-    def scores(self) -> Scores:
-        loss = self.loss / self.count
-        scores = {
-            "accuracy": 100 * self.correct / self.count,
-            "perplexity": torch.tensor(loss, dtype=torch.float64).exp().item(),  # May be inf.
-            "loss": loss,
-        }
-        return {name: scores[name] for name in ("loss", self.metric)}
-
-
-def _on(device: str | torch.device, batches: Loader) -> Iterator[tuple[Tensor, Tensor]]:
-    return ((inputs.to(device), targets.to(device)) for inputs, targets in batches)
+    for owner in (loader, getattr(loader, "sampler", None)):
+        if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
+            generator.manual_seed(state)
 
 
 def check_device(device: str) -> None:

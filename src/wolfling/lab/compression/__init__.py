@@ -1,7 +1,6 @@
-"""Train a task in several ways, cut each model down, and see what is left of its score."""
+"""Train a task in several ways, compress each model, and see what is left of its score."""
 
-from wolfling.lab.compression.methods import Goal, Method
-from wolfling.lab.compression.study import Study, compress
+from wolfling.lab.compression.comparison import Compression, compress
 from wolfling.lab.compression.summary import report
 
-__all__ = ["Goal", "Method", "Study", "compress", "report"]
+__all__ = ["Compression", "compress", "report"]

@@ -6,8 +6,8 @@ from typing import Annotated
 from typer import Option
 
 from wolfling.lab import arguments
-from wolfling.lab.compression import study, summary
-from wolfling.lab.compression.cuts import By
+from wolfling.lab.compression import comparison, summary
+from wolfling.lab.compression.measurement import By
 from wolfling.lab.errors import InputError
 from wolfling.lab.tasks import load_task
 
@@ -24,8 +24,9 @@ def compress(
         Option(help="Some of wolfling,gradual,sfw,adam; by rank, adamw replaces gradual."),
     ] = None,
     rates: Annotated[
-        str, Option(help="Multiples of each method's rate to search, as in 0.5,1,2.")
-    ] = "1",
+        str | None,
+        Option(help="Multiples of each method's rate, as in 0.5,1,2.", show_default="a search"),
+    ] = None,
     aim: Annotated[
         float | None, Option(help="The level that the one run trains for.", show_default="deepest")
     ] = None,
@@ -41,9 +42,9 @@ def compress(
 ) -> None:
     """Train a task once, prune or factorize it, and compare with the usual methods."""
     shares = None if levels is None else _numbers("--levels", levels)
-    multiples = _numbers("--rates", rates)
+    multiples = None if rates is None else _numbers("--rates", rates)
     loaded = load_task(task, data, download)
-    result = study.compress(
+    result = comparison.compress(
         replace(loaded, epochs=epochs or loaded.epochs),
         by,
         levels=shares,

@@ -4,19 +4,23 @@ from statistics import fmean
 
 from matplotlib.figure import Figure
 
-from wolfling.lab.compression.study import Point, Study
+from wolfling.lab.compression.comparison import Compression, Point
 from wolfling.lab.report import Estimate, Report, Row, Section, draw_curves, panels
 
 _REMOVED = {"weight": "weights pruned", "filter": "filters pruned", "rank": "parameters removed"}
 
 
-def report(study: Study) -> Report:
+def report(study: Compression) -> Report:
     """Present a study: every method at every level, under dense Adam."""
     task, seeds, rates = study.task, study.settings["seeds"], study.settings["rates"]
     method = (
-        f"Test scores after {task.epochs * len(task.train):,} steps and a cut with no retraining; "
+        f"Test scores after {task.total_steps:,} steps and a cut with no retraining; "
         + (f"mean ± standard deviation of {seeds} seeds." if seeds > 1 else "one seed.")
-        + (f" Each rate is the best of {len(rates)} on validation data." if rates[1:] else "")
+        + (
+            f" Each rate is the best of {len(rates)} on validation data."
+            if rates and rates[1:]
+            else ""
+        )
         + " Inference times are for one batch."
     )
     rows = [_row(study, point) for point in study.points]
@@ -26,7 +30,7 @@ def report(study: Study) -> Report:
     return Report(f"Compress {task.name} by {study.by}", study.settings, [section], study.points)
 
 
-def _scores(study: Study, point: Point) -> list[float]:
+def _scores(study: Compression, point: Point) -> list[float]:
     return [cut.test[study.task.metric] for cut in point.seeds if cut]
 
 
@@ -34,7 +38,7 @@ def _percent(level: float) -> str:
     return f"{100 * level:g}%"
 
 
-def _row(study: Study, point: Point) -> Row:
+def _row(study: Compression, point: Point) -> Row:
     cuts = [cut for cut in point.seeds if cut]
     score, dense = (Estimate.of(_scores(study, p)) for p in (point, study.points[0]))
     failures = len(point.seeds) - len(cuts)
@@ -50,7 +54,7 @@ def _row(study: Study, point: Point) -> Row:
     }
 
 
-def _figure(study: Study) -> Figure:
+def _figure(study: Compression) -> Figure:
     """Plot the score against the level: all methods, then the best of them close up."""
     dense, *points = study.points
     levels = sorted({point.level for point in points})

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from wolfling.lab import schedules
+from wolfling.lab.contenders import MakeOptimizer
 from wolfling.lab.errors import InputError
-from wolfling.lab.training import MakeOptimizer, seed_generators
+from wolfling.lab.training import seed_generators
 from wolfling.sets import ConvexSet
 
 

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 from wolfling.lab.report import tables
 from wolfling.lab.report.environment import environment
-from wolfling.lab.store import FORMAT, Settings, atomic, digest, write_text
+from wolfling.lab.store import FORMAT, Settings, digest, read, write
 from wolfling.lab.terminal import console
 
 _TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
@@ -37,12 +37,28 @@ class Report:
     Attributes:
         settings: What the results depend on. Other settings are saved in another folder.
         data: The raw measurements, as dataclasses or plain data. They go in the JSON only.
+        verdict: The answer in a sentence or two.
     """
 
     title: str
     settings: Settings
     sections: Sequence[Section]
     data: Any = None
+    verdict: str = ""
+
+    @classmethod
+    def load(cls, path: Path | str) -> "Report":
+        """Read a report's tables and data from its folder, or from its `results.json`."""
+
+        def parse(results: dict[str, Any]) -> Report:
+            sections = [
+                Section(title, table=list(map(tables.from_json, rows)))
+                for title, rows in results["tables"].items()
+            ]
+            return cls(results["title"], results["settings"], sections, results["data"])
+
+        file = Path(path, "results.json") if Path(path).is_dir() else Path(path)
+        return read(file, parse, "Repeat the command that wrote it.")
 
     def show(self) -> None:
         """Print the tables."""
@@ -59,7 +75,7 @@ class Report:
         for number, section in enumerate(self.sections, 1):
             stem = folder / f"{number}-{_slug(section.title)}"
             if section.table:
-                write_text(stem.with_suffix(".csv"), tables.to_csv(section.table))
+                write(stem.with_suffix(".csv"), tables.to_csv(section.table))
             images.append(section.figure and _save_png(section.figure, stem.with_suffix(".png")))
         context = {"settings": self.settings, "environment": environment()}
         results = {
@@ -69,21 +85,24 @@ class Report:
             "tables": {section.title: section.table for section in self.sections if section.table},
             "data": self.data,
         }
-        write_text(folder / "results.json", _json(results))
+        write(folder / "results.json", _json(results))
         page = _TEMPLATES.get_template("page.html").render(
             title=self.title,
+            verdict=self.verdict,
             sections=zip(self.sections, images, strict=True),
             environment=context["environment"],
             settings=_json(self.settings),
             tables=tables,
         )
-        write_text(folder / "report.html", page)
+        write(folder / "report.html", page)
         return folder / "report.html"
 
     def publish(self, out: Path | str) -> None:
         """End a command: save the report, print its tables and say where the page is."""
         page = self.save(out)
         self.show()
+        if self.verdict:
+            console.print(self.verdict, soft_wrap=True)
         console.print(f"Report: {page}", soft_wrap=True)
 
 
@@ -91,8 +110,7 @@ def _save_png(figure: Figure, path: Path) -> str:
     """Save a figure, and return it in base64 for the page."""
     png = io.BytesIO()
     figure.savefig(png, format="png")
-    with atomic(path) as file:
-        file.write(png.getvalue())
+    write(path, png.getvalue())
     return base64.b64encode(png.getvalue()).decode()
 
 

@@ -1,6 +1,6 @@
 """Figures, drawn without pyplot so that no window or global state is involved."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -28,7 +28,7 @@ def draw_curves(axes: Axes, curves: Curves, **properties: object) -> None:
     for index, seeds in enumerate(curves.values()):
         xs, ys = np.array(seeds, dtype=float).swapaxes(0, 1) if seeds else np.empty((2, 1, 0))
         style = ("-", "--", "-.")[index % 3]
-        marker = "o" if xs.shape[1] < 10 else ""
+        marker = "o" if xs.shape[1] < 15 else ""
         lines += axes.plot(xs.mean(0), ys.mean(0), style, marker=marker, ms=4, c=f"C{index}")
         axes.fill_between(xs.mean(0), ys.min(0), ys.max(0), color=f"C{index}", alpha=0.15, lw=0)
     axes.set(**properties)
@@ -38,3 +38,13 @@ def draw_curves(axes: Axes, curves: Curves, **properties: object) -> None:
         legend = axes.figure.legend(lines, list(curves), loc="outside right upper", frameon=False)
         for label in legend.get_texts():
             label.set_parse_math(False)
+
+
+def close_up(axes: Axes, curves: Curves, best: Callable[..., float]) -> None:
+    """Limit the y axis to the better scores, whose differences a failed run would flatten."""
+    lines = [[y for _, ys in seeds for y in ys] for seeds in curves.values() if seeds]
+    scores = [y for line in lines for y in line]
+    if scores and (reach := 4 * abs(float(np.median(scores)) - best(scores))):
+        kept = [y for y in scores if abs(y - best(scores)) <= reach] + list(map(best, lines))
+        margin = 0.08 * (max(kept) - min(kept))
+        axes.set_ylim(min(kept) - margin, max(kept) + margin)

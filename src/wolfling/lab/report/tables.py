@@ -6,6 +6,7 @@ import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from rich import box
 from rich.table import Table
@@ -40,6 +41,11 @@ Cell = str | int | float | Estimate | None
 Row = Mapping[str, Cell]
 
 
+def from_json(row: Mapping[str, Any]) -> Row:
+    """Restore a row that was saved as JSON."""
+    return {name: Estimate(**v) if isinstance(v, dict) else v for name, v in row.items()}
+
+
 def display(cell: Cell) -> str:
     """Write a cell for people to read."""
     if isinstance(cell, float):
@@ -47,6 +53,12 @@ def display(cell: Cell) -> str:
     if isinstance(cell, int):
         return f"{cell:,}"
     return "–" if cell is None else str(cell)
+
+
+def without_empty_columns(rows: Sequence[Row]) -> list[Row]:
+    """Drop the columns whose cells are all the empty string."""
+    used = [heading for heading in rows[0] if any(row[heading] != "" for row in rows)]
+    return [{heading: row[heading] for heading in used} for row in rows]
 
 
 def text_columns(rows: Sequence[Row]) -> set[str]:

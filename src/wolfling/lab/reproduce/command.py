@@ -18,7 +18,6 @@ from wolfling.lab.reproduce.step_costs import GRADIENT, step_costs
 from wolfling.lab.reproduce.study import Study
 from wolfling.lab.reproduce.surfaces import surfaces_section
 from wolfling.lab.reproduce.workloads import WORKLOADS
-from wolfling.lab.store import Store
 from wolfling.lab.tasks.images import mnist
 from wolfling.lab.terminal import console
 
@@ -78,7 +77,7 @@ def fwadabound(
     where = Location(data, download)
     workloads = [WORKLOADS[name](where) for name in dict.fromkeys(network or Network)]
     study = Study(f"Reproduce FWAdaBound ({budget})", seeds, out, device)
-    costs = {w.full.name: step_costs(w.full, Store(out), device) for w in workloads}
+    costs = {w.full.name: step_costs(w.full, study.store, device) for w in workloads}
     rows: list[Row] = [{"network": name, **cost} for name, cost in costs.items()]
     text = "Milliseconds at the published size and batch. All but FWAdaBound project."
     study.sections.append(Section("Step times", text, rows))

@@ -1,12 +1,11 @@
 """The experiments of Wang et al. (2022): five networks, against running time."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import wolfling as wf
 from wolfling.lab import schedules
-from wolfling.lab.comparison import Comparison, Outcome
+from wolfling.lab.comparison import Comparison
 from wolfling.lab.contenders import Contender
 from wolfling.lab.report import Section, panels
 from wolfling.lab.reproduce.study import Study
@@ -29,13 +28,14 @@ def contenders(workload: Workload, *, full: bool) -> list[Contender]:
     adam_rates = PAPER_RATES if full else workload.adam_rates
     fw_rates = workload.fw_rates if full else workload.fw_rates[1:-1]
     projected = {"lr": paper_rates, "constraint": wf.Box(), "method": "project"}
+    as_printed = {"lr": 1e-3, "safeguards": False}
     bound = {"final_lr": workload.final_lr}
     entries: list[tuple[str, Any, dict[str, Any], schedules.Schedule | None]] = [
         ("OGD", wf.SGD, projected, None),
         ("Adam, lr/√t", wf.Adam, projected, schedules.inverse_sqrt),
         ("AdaBound, lr/√t", wf.AdaBound, projected | bound, schedules.inverse_sqrt),
-        ("FWAdaBound, as printed", wf.FWAdaBound, {"safeguards": False}, schedules.constant),
-        ("FWAdaBound", wf.FWAdaBound, {}, None),
+        ("FWAdaBound, as printed", wf.FWAdaBound, as_printed, schedules.constant),
+        ("FWAdaBound", wf.FWAdaBound, {"lr": 1e-3}, None),
         ("FWAdaBound, tuned", wf.FWAdaBound, {"lr": fw_rates}, None),
         ("AdaBound", wf.AdaBound, {"lr": adam_rates, **bound}, None),
         ("Adam", wf.Adam, {"lr": adam_rates}, None),
@@ -49,7 +49,7 @@ def contenders(workload: Workload, *, full: bool) -> list[Contender]:
 def expected_hours(workload: Workload, seconds_per_step: float, seeds: int) -> float:
     """Estimate how long the full protocol trains one network."""
     runs = sum(len(c.candidates()) + seeds - 1 for c in contenders(workload, full=True))
-    return runs * workload.full.epochs * len(workload.full.train) * seconds_per_step / 3600
+    return runs * workload.full.total_steps * seconds_per_step / 3600
 
 
 def run_paper(study: Study, workloads: Sequence[Workload]) -> None:
@@ -65,15 +65,11 @@ def run_reduced(study: Study, workloads: Sequence[Workload]) -> None:
     _add_figures(study, ranked)
     for workload, narrow in zip(workloads, ranked, strict=True):
         entries = zip(contenders(workload, full=False), narrow.outcomes, strict=True)
-        pair = [_as_chosen(c, o) for c, o in entries if c.name in ("FWAdaBound, tuned", "AdaBound")]
+        pair = [
+            c.at(**o.options) for c, o in entries if c.name in ("FWAdaBound, tuned", "AdaBound")
+        ]
         text = "REDUCED: the published network at the narrow one's rates. It ranks nothing."
         study.compare(workload.glimpse(GLIMPSE_STEPS), pair, text, seeds=1)
-
-
-def _as_chosen(contender: Contender, outcome: Outcome) -> Contender:
-    """Fix the searched options at those that validated best."""
-    chosen = contender.candidates()[list(outcome.search).index(outcome.chosen)]
-    return replace(contender, options={**contender.options, **chosen})
 
 
 def _add_figures(study: Study, comparisons: list[Comparison]) -> None:

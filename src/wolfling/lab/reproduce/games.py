@@ -38,7 +38,7 @@ class Problem:
             return {"regret": game.regret, "gap": game.gap, "means": means}
 
         settings = {"game": [self.name, player.name, player.options, rounds, seed]}
-        return store.remember(settings, compute)
+        return store.remember(settings, compute, dict)
 
 
 def frank_wolfe(name: str, eta: float, **options: Any) -> Contender:

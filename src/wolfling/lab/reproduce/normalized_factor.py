@@ -66,7 +66,7 @@ def _rows(comparison: Comparison) -> list[Row]:
     return [
         {
             "optimizer": outcome.name,
-            "steps": comparison.task.epochs * len(comparison.task.train),
+            "steps": comparison.task.total_steps,
             "training loss": Estimate.of(r.epochs[-1]["train"]["loss"] for r in outcome.converged),
         }
         for outcome in comparison.outcomes

@@ -6,7 +6,6 @@ from wolfling.lab.contenders import Contender
 from wolfling.lab.report import Row, Section, draw_curves, panels
 from wolfling.lab.reproduce.games import PARTS, Problem, frank_wolfe
 from wolfling.lab.reproduce.study import Study
-from wolfling.lab.store import Store
 
 
 def run_reddi(study: Study, periods: int) -> None:
@@ -21,7 +20,7 @@ def run_reddi(study: Study, periods: int) -> None:
         frank_wolfe("FWAdaBound, the theory's η", problem.eta(rounds), betas=betas),
         frank_wolfe("FWAdaBound, default η", 0.2, betas=betas),
     ]
-    games = {player.name: problem.play(player, rounds, 0, Store(study.out)) for player in players}
+    games = {player.name: problem.play(player, rounds, 0, study.store) for player in players}
     study.settings["Reddi rounds"], study.data["Reddi"] = rounds, games
 
     figure, [axes] = panels(1)

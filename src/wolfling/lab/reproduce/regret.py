@@ -13,7 +13,6 @@ from wolfling.lab.contenders import Contender
 from wolfling.lab.report import Estimate, Row, Section, draw_curves, panels
 from wolfling.lab.reproduce.games import Problem, frank_wolfe
 from wolfling.lab.reproduce.study import Study
-from wolfling.lab.store import Store
 from wolfling.lab.terminal import progress_bar
 
 
@@ -90,7 +89,7 @@ def _regrets(study: Study, problem: Problem, horizons: list[int]) -> dict[str, l
             show(played, f"{problem.name}: T = {rounds:,}, seed {seed}")
             for player in _players(problem, rounds):
                 seeds = regrets.setdefault(player.name, [[] for _ in range(study.seeds)])
-                seeds[seed].append(problem.play(player, rounds, seed, Store(study.out))["regret"])
+                seeds[seed].append(problem.play(player, rounds, seed, study.store)["regret"])
             played += rounds
     return regrets
 

@@ -1,11 +1,10 @@
 """Does bf16 or int8 state train as well as fp32 state?"""
 
-from functools import partial
 from typing import Any
 
 import wolfling as wf
 from wolfling.lab import compression
-from wolfling.lab.compression.methods import Method, adam_in_balls
+from wolfling.lab.compression.contenders import adam_in_balls
 from wolfling.lab.contenders import STATES, Contender
 from wolfling.lab.data import Location
 from wolfling.lab.reproduce.study import Study
@@ -37,7 +36,7 @@ def compare_states(study: Study, task: Task, rates: dict[Any, float]) -> None:
 def prune_with_states(study: Study, task: Task) -> None:
     """Train for 95% sparsity with each type of state, and prune."""
     methods = [
-        Method(f"KSupport, {label}", partial(adam_in_balls, state_dtype=dtype), 2e-2)
+        Contender(f"KSupport, {label}", adam_in_balls, {"lr": [2.5e-3], "state_dtype": dtype})
         for label, dtype in STATES.items()
     ]
     found = compression.compress(

@@ -6,18 +6,19 @@ from itertools import pairwise
 from statistics import median
 
 import wolfling as wf
-from wolfling.lab.runs import Rehearsal
+from wolfling.lab.contenders import MakeOptimizer
+from wolfling.lab.dry_run import DryRun
 from wolfling.lab.store import Store
 from wolfling.lab.task import Task
-from wolfling.lab.training import MakeOptimizer, clock
+from wolfling.lab.timing import clock
 
 GRADIENT = "gradient"
 
 
 def step_costs(task: Task, store: Store, device: str) -> dict[str, float]:
     """Return the milliseconds of one gradient, and of each optimizer's step on each set."""
-    rehearsal = Rehearsal(task, device)
-    model = rehearsal.model
+    dry_run = DryRun(task, device)
+    model = dry_run.model
     inputs, targets = (tensor.to(device) for tensor in next(iter(task.train)))
 
     def milliseconds(work: Callable[[], object]) -> float:
@@ -31,13 +32,13 @@ def step_costs(task: Task, store: Store, device: str) -> dict[str, float]:
     def measure() -> dict[str, float]:
         costs = {GRADIENT: milliseconds(lambda: task.loss(model(inputs), targets).backward())}
         for name, make_optimizer in _optimizers().items():
-            model.load_state_dict(rehearsal.start)
+            model.load_state_dict(dry_run.start)
             optimizer = make_optimizer(model.parameters())
             optimizer.step()
             costs[name] = milliseconds(optimizer.step)
         return costs
 
-    return store.remember({"step costs": rehearsal.fingerprint}, measure)
+    return store.remember({"step costs": dry_run.settings}, measure, dict)
 
 
 def _optimizers() -> dict[str, MakeOptimizer]:

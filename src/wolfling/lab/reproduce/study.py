@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from wolfling.lab.comparison import Comparison, compare
 from wolfling.lab.contenders import Contender
 from wolfling.lab.report import Report, Section
-from wolfling.lab.summary import results_section, search_sections
+from wolfling.lab.store import Store
+from wolfling.lab.summary import results_section, search_sections, time_sections
 from wolfling.lab.task import Task
 
 
@@ -24,18 +26,33 @@ class Study:
     settings: dict[str, Any] = field(default_factory=dict)
     data: dict[str, Any] = field(default_factory=dict)
 
+    @cached_property
+    def store(self) -> Store:
+        """Keeps the results that are not training runs."""
+        return Store(self.out)
+
     def compare(
-        self, task: Task, contenders: Sequence[Contender], text: str, *, seeds: int | None = None
+        self,
+        task: Task,
+        contenders: Sequence[Contender],
+        text: str,
+        *,
+        baseline: str | None = None,
+        seeds: int | None = None,
     ) -> Comparison:
         """Run a comparison, and add its results under the task's name."""
         seeds = seeds or self.seeds
-        comparison = compare(task, contenders, seeds=seeds, out=self.out, device=self.device)
+        comparison = compare(
+            task, contenders, baseline=baseline, seeds=seeds, out=self.out, device=self.device
+        )
         self.sections.append(results_section(comparison, task.name, text))
         self.sections += search_sections(comparison, f"{task.name}: search")
+        self.sections += time_sections(comparison, f"{task.name}: time to the baseline's score")
         self.settings[task.name] = comparison.settings
         self.data[task.name] = comparison.outcomes
         return comparison
 
     def publish(self) -> None:
         """Save and print the report."""
-        Report(self.title, self.settings, self.sections, self.data).publish(self.out)
+        report = Report(self.title, self.settings, self.sections, self.data, self.store.reuse)
+        report.publish(self.out)

@@ -1,0 +1,62 @@
+"""The ways of training that `compress` compares.
+
+An optimizer's function says by its arguments what it trains for. One that takes `level` gets a run
+for each level. One that takes `aim` gets one run, which is compressed to every level. So does one
+that takes neither. Any of them may take `by`.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+import wolfling as wf
+from wolfling.compress.groups import Groups
+from wolfling.lab.compression.gradual import GradualPruning
+from wolfling.lab.compression.measurement import By
+from wolfling.lab.contenders import Contender
+
+USUAL_RATE = 5e-3
+ADAM = Contender("Adam", torch.optim.Adam, {"lr": USUAL_RATE})
+
+
+def built_in(by: By) -> dict[str, Contender]:
+    """Return the contenders for a kind of compression, by their names on the command line."""
+    sfw = Contender("SFW", _sfw, {"lr": 0.5})
+    if by == "rank":
+        decayed = Contender("AdamW, decay 1", torch.optim.AdamW, {"lr": 2e-3, "weight_decay": 1})
+        ball = Contender("Adam in SpectralKSupport", adam_in_balls, {"lr": 1e-3})
+        return {"wolfling": ball, "adamw": decayed, "sfw": sfw, "adam": ADAM}
+    name = "Adam in KSupport" if by == "weight" else "Adam in GroupKSupport"
+    return {
+        "wolfling": Contender(name, adam_in_balls, {"lr": USUAL_RATE}),
+        "gradual": Contender("gradual pruning", _gradual, {"lr": USUAL_RATE}),
+        "sfw": sfw,
+        "adam": ADAM,
+    }
+
+
+def adam_in_balls(
+    model: nn.Module, by: By, aim: float, total_steps: int, lr: float, **options: Any
+) -> Optimizer:
+    """Build Adam on `sparse_groups` or `low_rank_groups`."""
+    groups = _groups(model, by, aim, total_steps, lr=(10 if by == "rank" else 8) * lr)
+    return wf.Adam(groups, lr=lr, **options)
+
+
+def _sfw(model: nn.Module, by: By, aim: float, total_steps: int, lr: float) -> Optimizer:
+    """SFW takes the same balls, but only learns in wider ones."""
+    return wf.SFW(_groups(model, by, aim, total_steps, lr=lr, scale=10), lr)
+
+
+def _groups(model: nn.Module, by: By, aim: float, total_steps: int, **options: Any) -> Groups:
+    ramp = min(100, total_steps // 4)
+    if by == "rank":
+        return wf.low_rank_groups(model, 1 - aim, ramp=ramp, **options)
+    return wf.sparse_groups(model, aim, by=by, ramp=ramp, **options)
+
+
+def _gradual(model: nn.Module, by: By, level: float, total_steps: int, lr: float) -> Optimizer:
+    assert by != "rank"
+    return GradualPruning(model, by, level, total_steps, lr)

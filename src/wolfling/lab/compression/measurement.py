@@ -1,0 +1,72 @@
+"""The three ways to compress a model, and the measurement of what remains."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import islice
+from statistics import median
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from wolfling.compress import factorize, prune
+from wolfling.compress.pruned_file import encode
+from wolfling.lab.scores import Scores, device_of, evaluate, on_device
+from wolfling.lab.task import Task
+from wolfling.lab.timing import interleave, seconds
+from wolfling.lab.training import BATCH_NORM_BATCHES, seed_generators
+
+By = Literal["weight", "filter", "rank"]
+
+LEVELS: dict[By, tuple[float, ...]] = {
+    "weight": (0.9, 0.95, 0.98),
+    "filter": (0.5, 0.7, 0.8),
+    "rank": (0.5, 0.8, 0.9),
+}
+"""The default shares to remove: of the covered weights, of filters, or of all parameters."""
+
+ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A compressed model.
+
+    Attributes:
+        file_bytes: The size of the file that `save_pruned` writes.
+        inference_ms: The median time for one test batch.
+        speedup: The time before compression over that time, from interleaved rounds.
+    """
+
+    validation: Scores
+    test: Scores
+    file_bytes: int
+    inference_ms: float
+    speedup: float | None = None
+
+
+def compressed(model: nn.Module, task: Task, by: By, level: float) -> nn.Module:
+    """Remove a share of the model, and recompute BatchNorm on the first training batches."""
+    if not level:
+        return model
+    seed_generators(0, loader=task.train)
+    data = list(islice(on_device(device_of(model), task.train), BATCH_NORM_BATCHES))
+    if by == "rank":
+        return factorize(model, budget=1 - level, data=data)
+    return prune(model, level, by=by, data=data)
+
+
+@torch.no_grad()
+def measure(model: nn.Module, task: Task, by: By, levels: Sequence[float]) -> list[dict[str, Any]]:
+    """Compress a model to each level. Score each result, weigh its file and time it."""
+    device = device_of(model)
+    inputs = next(iter(task.test))[0].to(device)
+    found = []
+    for level in levels:
+        small = compressed(model, task, by, level)
+        validation, test = (evaluate(small, task, part) for part in (task.validation, task.test))
+        trials = [partial(seconds, partial(m.eval(), inputs), device.type) for m in (model, small)]
+        before, after = map(median, interleave(trials, ROUNDS))
+        found.append(Measurement(validation, test, len(encode(small)), 1e3 * after, before / after))
+    return list(map(asdict, found))
