@@ -2,26 +2,32 @@
 
 import gzip
 import hashlib
+import pickle
 import shutil
+import struct
 import threading
 from dataclasses import replace
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
+from pathlib import Path
 
+import numpy as np
 import pytest
 
-from wolfling.lab.data import MNIST, Location, read_cifar10, read_mnist, read_ptb
+from wolfling.lab.data import FASHION_MNIST, MNIST, Location, read_cifar10, read_mnist, read_ptb
 from wolfling.lab.errors import InputError
 
 IMAGES, LABELS = "train-images-idx3-ubyte.gz", "train-labels-idx1-ubyte.gz"
 
 
 @pytest.mark.parametrize("folder", ["", "mnist", "MNIST/raw"])
-@pytest.mark.parametrize("form", ["gzipped", "plain", "dotted"])
+@pytest.mark.parametrize("form", ["gzipped", "plain", "dotted", "unpacked under its old name"])
 def test_mnist_in_each_layout(files, write, tmp_path, pixels, folder, form):
     contents = files["mnist"]
     if form != "gzipped":
         contents = {name[:-3]: gzip.decompress(data) for name, data in contents.items()}
+    if form == "unpacked under its old name":
+        contents = {f"{name}.gz": data for name, data in contents.items()}
     if form == "dotted":
         contents = {name.replace("-idx", ".idx"): data for name, data in contents.items()}
     write(contents, folder)
@@ -52,13 +58,94 @@ def test_cifar10_in_each_layout(files, write, tmp_path, pixels, form):
     assert len(test_images) == 6
 
 
-@pytest.mark.parametrize("form", ["folder", "archive", "folder of the archive"])
-def test_cifar10_pickles_are_refused(write, tmp_path, form):
-    path = write({"data_batch_1": b"\x80\x02}"}, "files/cifar-10-batches-py")
-    if form != "folder":
-        path = shutil.make_archive(tmp_path / "cifar-10-python", "gztar", path.parent)
-    with pytest.raises(InputError, match=r"binary version, cifar-10-binary\.tar\.gz"):
-        read_cifar10(Location(tmp_path if form == "folder of the archive" else path))
+def python_2_pickle(rows, labels):
+    """The opcodes of the published batches, which hold their bytes as Python 2 strings."""
+    return b"".join(
+        [
+            b"\x80\x02}q\x01(U\x04dataq\x02cnumpy.core.multiarray\n_reconstruct\nq\x03cnumpy\n",
+            b"ndarray\nq\x04K\x00\x85U\x01b\x87Rq\x05(K\x01K%cM\x00\x0c\x86cnumpy\n" % len(rows),
+            b"dtype\nq\x06U\x02u1K\x00K\x01\x87Rq\x07(K\x03U\x01|NNNJ\xff\xff\xff\xff",
+            b"J\xff\xff\xff\xffK\x00tb\x89T" + struct.pack("<I", rows.size) + rows.tobytes(),
+            b"tbU\x06labelsq\x08]q\x09(" + b"".join(b"K%c" % label for label in labels) + b"eu.",
+        ]
+    )
+
+
+def python_3_pickle(protocol, order):
+    def dump(rows, labels):
+        batch = {b"labels": labels, b"data": rows.copy(order), b"filenames": [b"a.png"]}
+        return pickle.dumps(batch, protocol)
+
+    return dump
+
+
+@pytest.mark.parametrize("archived", [False, True])
+@pytest.mark.parametrize(
+    "dump", [python_2_pickle, *(python_3_pickle(p, order) for p in (2, 4, 5) for order in "CF")]
+)
+def test_cifar10_as_torchvision_leaves_it(files, write, tmp_path, pixels, dump, archived):
+    batches = {
+        name.removesuffix(".bin"): dump(pixels[6 * n : 6 * n + 6].reshape(6, -1), [n] * 6)
+        for n, name in enumerate(files["cifar10"])
+    }
+    root = write(batches, "files/cifar-10-batches-py").parent
+    if archived:
+        shutil.make_archive(tmp_path / "cifar-10-python", "gztar", root)
+    (images, labels), _ = read_cifar10(Location(tmp_path if archived else root))
+    assert (images.permute(0, 3, 1, 2).numpy() == pixels[:30]).all()
+    assert labels.tolist() == [n // 6 for n in range(30)]
+
+
+def test_a_pickle_is_never_run(files, write, tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    with pytest.raises(InputError, match="a pickle of 0 labels"):
+        read_cifar10(Location(write(dict.fromkeys(files["cifar10"], pickle.dumps(Payload())))))
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("simple-examples.tgz", "gztar"), ("a.tar.gz", "tar"), ("a.txz", "xztar"), ("A.ZIP", "zip")],
+)
+def test_an_archive_is_read_whatever_its_name(files, write, tmp_path, name, kind):
+    folder = write(files["ptb"], "files/copy/simple-examples/data")
+    archive = Path(shutil.make_archive(tmp_path / "b", kind, tmp_path / "files"))
+    archive = archive.rename(tmp_path / name)
+    expected = read_ptb(Location(folder))[0].tolist()
+    assert read_ptb(Location(archive))[0].tolist() == expected
+    if name == "simple-examples.tgz":
+        assert read_ptb(Location(tmp_path))[0].tolist() == expected
+    archive.write_bytes(archive.read_bytes()[:200])
+    with pytest.raises(InputError, match=name):
+        read_ptb(Location(archive))
+
+
+@pytest.mark.parametrize(
+    ("wanted", "ink", "labels", "message"),
+    [
+        (FASHION_MNIST, 0.19, 32, "hold mnist's images"),
+        (MNIST, 0.5, 32, "hold fashion-mnist's images"),
+        (MNIST, 0.33, 10_000, "do not start with its labels"),
+    ],
+)
+def test_another_data_set_under_the_same_names_is_refused(write, wanted, ink, labels, message):
+    images = (np.random.default_rng(0).random((labels, 28, 28)) < ink).tobytes()
+    pair = {
+        "images-idx3": struct.pack(">4I", 2051, labels, 28, 28) + images,
+        "labels-idx1": struct.pack(">2I", 2049, labels) + bytes(labels),
+    }
+    contents = {f"{p}-{kind}-ubyte": data for p in ("train", "t10k") for kind, data in pair.items()}
+    with pytest.raises(InputError, match=message):
+        read_mnist(Location(write(contents)), wanted)
+
+
+def test_a_published_text_cut_between_two_words_is_refused(files, write):
+    start = b" no it was n't black monday \n but while the \n"
+    with pytest.raises(InputError, match=r"ptb\.test\.txt: it is truncated.* 9 words for 78,669"):
+        read_ptb(Location(write(files["ptb"] | {"ptb.test.txt": start})))
 
 
 @pytest.mark.parametrize(
@@ -86,7 +173,7 @@ def _unzipped(change):
     ("dataset", "name", "damage", "message"),
     [
         ("mnist", IMAGES, lambda data: data[:-50], "ended before"),
-        ("mnist", IMAGES, lambda _: b"<html>Not found</html>", "Not a gzipped"),
+        ("mnist", IMAGES, lambda _: b"<html>Not found</html>", "not an IDX file"),
         ("mnist", IMAGES, _unzipped(lambda data: data[:-1]), "where its header gives"),
         ("mnist", IMAGES, _unzipped(lambda _: b""), "not an IDX file"),
         ("mnist", LABELS, _unzipped(lambda data: data[:-1] + b"\x30"), "labels above 9"),
@@ -109,7 +196,7 @@ def test_a_bad_file_is_named(files, write, dataset, name, damage, message):
 
 
 def test_a_file_that_unpacks_past_the_limit_is_refused(files, write, monkeypatch):
-    monkeypatch.setattr("wolfling.lab.data.files.MAX_FILE_BYTES", 1000)
+    monkeypatch.setattr("wolfling.lab.data.containers.MAX_FILE_BYTES", 1000)
     with pytest.raises(InputError, match="over the limit"):
         read_mnist(Location(write(files["mnist"])))
 

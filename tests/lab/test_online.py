@@ -8,7 +8,7 @@ import scipy
 import torch
 
 import wolfling as wf
-from wolfling.lab import online, schedules
+from wolfling.lab import online
 from wolfling.lab.errors import InputError
 from wolfling.lab.training import seed_generators
 
@@ -69,13 +69,29 @@ def test_conditional_gradient_follows_hazans_algorithm():
         x = x + min(1, 2 / t**0.5) * (-2 * gradient / gradient.norm() - x)
 
 
-def test_adam_goes_the_wrong_way_on_reddis_problem():
-    stream = online.reddi()
-    options = {"betas": (0.9, 0.99), "constraint": stream.constraint, "method": "project"}
-    adam = partial(wf.Adam, lr=0.5, **options)
-    game = online.play(stream, adam, 101 * 60, schedule=schedules.inverse_sqrt)
-    assert game.best.item() == -1
-    assert game.points[-101:].mean() > 0.5
+def test_the_best_point_of_a_loss_with_kinks_is_the_linear_programs():
+    stream = online.Stream(
+        torch.zeros(5, dtype=torch.float64),
+        wf.Box(radius=2.0),
+        draw=lambda rounds: list(torch.randn(rounds, 6, dtype=torch.float64).split([5, 1], 1)),
+        loss=lambda x, features, targets: (features @ x - targets[:, 0]).abs().sum(),
+    )
+    features, targets = (tensor.numpy() for tensor in drawn(stream, 12))
+    least = scipy.optimize.linprog(
+        np.r_[np.zeros(5), np.ones(24)],
+        A_eq=np.c_[features, np.eye(12), -np.eye(12)],
+        b_eq=targets[:, 0],
+        bounds=[(-2, 2)] * 5 + [(0, None)] * 24,
+    ).fun
+    game = online.play(stream, STILL, 12)
+    regret = np.abs(targets).sum() - least
+    assert game.regret == pytest.approx(regret, abs=2e-3)
+    assert regret <= game.regret + game.gap < regret + 0.2
+
+
+def test_a_player_that_leaves_the_set_is_refused():
+    with pytest.raises(InputError, match=r"outside the stream's set.*constraint=stream"):
+        online.play(online.noisy_quadratics(), partial(torch.optim.SGD, lr=0.3), 50)
 
 
 def test_the_slope_and_its_error_are_scipys():

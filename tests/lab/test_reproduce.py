@@ -9,7 +9,7 @@ import torch
 
 import wolfling as wf
 from wolfling.lab import models
-from wolfling.lab.reproduce import regret, small_state, surfaces
+from wolfling.lab.reproduce import reddi, regret, small_state, surfaces
 from wolfling.lab.reproduce.gradient_sensitive import paper_contenders
 from wolfling.lab.reproduce.normalized_factor import MomentumSensitiveAdam, run_factor
 from wolfling.lab.reproduce.study import Study
@@ -97,4 +97,14 @@ def test_regret(results, tmp_path, monkeypatch):
     rows = {row["optimizer"]: row for row in tables["Regret"]}
     assert 0 < rows["OGD"]["regret"]["mean"] < 1.5 * 4.4 * 6.4 * 80**0.5  # Zinkevich's 1.5·G·D·√T.
     assert all(0 < row["slope"]["mean"] < 1 for row in rows.values())
-    assert all(-1 <= row["final x"] <= 1 for row in tables["Reddi's counterexample"])
+    assert len(tables["Reddi's counterexample"]) == 5
+
+
+def test_on_reddis_problem_adam_goes_the_wrong_way_and_fwadabound_the_right_one(tmp_path):
+    study = Study("Reddi", 1, tmp_path)
+    reddi.run_reddi(study, periods=50)
+    means = {name: torch.tensor(game["means"]) for name, game in study.data["Reddi"].items()}
+    assert means["Adam"][-1] > 0.3
+    for name in ("FWAdaBound, η = 4e-4", "as printed, η = 4e-4"):
+        assert (means[name].diff() < 0).all()
+        assert means[name][-1] < -0.03

@@ -62,3 +62,41 @@ def test_accuracy_of_a_regression_is_refused(toy):
     batches = [(torch.ones(2, 4), torch.ones(2, 2))]
     with pytest.raises(InputError, match='metric="loss"'):
         train(replace(toy, train=batches, loss=torch.nn.functional.mse_loss), ADAM)
+
+
+def scores_of(outputs, targets, toy, **changes):
+    return evaluate(
+        torch.nn.Identity(), replace(toy, **changes), list(zip(outputs, targets, strict=True))
+    )
+
+
+@pytest.mark.parametrize("padding", [-100, 0])
+def test_targets_that_the_loss_ignores_are_not_scored(toy, padding):
+    outputs, targets = torch.randn(2, 6, 3), torch.randint(1, 3, (2, 6))
+    targets[0, 1:] = padding
+    loss, kept = torch.nn.CrossEntropyLoss(ignore_index=padding), targets != padding
+    accuracy = 100 * (outputs[kept].argmax(1) == targets[kept]).float().mean().item()
+    expected = {"loss": loss(outputs[kept], targets[kept]).item(), "accuracy": accuracy}
+    assert scores_of(outputs, targets, toy, loss=loss) == pytest.approx(expected)
+
+
+def test_classes_may_lie_along_the_last_dimension(toy):
+    targets = torch.randint(5, (1, 4, 1))
+    outputs = torch.nn.functional.one_hot(targets, 5).float()
+    assert scores_of(outputs, targets, toy, loss=lambda x, _: x.sum())["accuracy"] == 100
+
+
+@pytest.mark.parametrize(("outputs", "targets"), [((1, 4, 1), (1, 4)), ((1, 4, 2), (1, 4, 1))])
+def test_accuracy_is_refused_where_it_would_be_wrong(toy, outputs, targets):
+    with pytest.raises(InputError, match="two or more classes"):
+        scores_of(torch.ones(outputs), torch.ones(targets).long(), toy, loss=lambda x, _: x.sum())
+
+
+def test_a_shortened_run_fits_its_schedule_to_its_steps(toy):
+    rates = []
+    train(
+        replace(toy, max_steps=8),
+        ADAM,
+        after_step=lambda run: rates.append(run.optimizer.param_groups[0]["lr"]),
+    )
+    assert rates == pytest.approx([0.03 * (1 - step / 8) for step in range(1, 9)])

@@ -1,28 +1,28 @@
 """Find a data set's files in the forms that people keep them, or download them."""
 
+import lzma
 import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from itertools import product
-from pathlib import Path
-from posixpath import join
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
-import fsspec
 import pooch
 
+from wolfling.lab.data.containers import Files, contents, in_archive, in_folders
 from wolfling.lab.errors import InputError
 
 T = TypeVar("T")
 
-MAX_FILE_BYTES = 256 * 2**20  # Five times the largest file of any data set here.
-_DAMAGED = (OSError, EOFError, ValueError, tarfile.TarError, zipfile.BadZipFile, zlib.error)
+_UNPACKING = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
+_DAMAGED = (OSError, EOFError, ValueError, RuntimeError, *_UNPACKING)
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSet:
     """A public data set.
 
     Attributes:
@@ -31,7 +31,6 @@ class Source:
         checksums: The md5 of each file to download.
         folders: Where else the files may lie, under the path that the user names.
         archives: What an archive of the files may be called.
-        mistakes: Paths that show the user has the wrong thing, and what to tell them.
     """
 
     name: str
@@ -39,7 +38,6 @@ class Source:
     checksums: Mapping[str, str]
     folders: tuple[str, ...] = ()
     archives: tuple[str, ...] = ()
-    mistakes: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -52,88 +50,69 @@ class Location:
     path: Path | str | None = None
     download: bool = False
 
-    def read(self, source: Source, parsers: Mapping[str, Callable[[bytes], T]]) -> list[T]:
+    def read(self, source: DataSet, parsers: Mapping[str, Callable[[bytes], T]]) -> list[T]:
         """Parse each named file. A parser raises `ValueError` to say what is wrong with it."""
         root = Path(self.path or pooch.os_cache("wolfling")).expanduser()
-        subject = str(root)
-        try:
-            found = _find(source, root, list(parsers))
-            if found is None and self.download:
-                _download(source, root / source.name)
-                found = _find(source, root, list(parsers))
-            if found is None:
-                raise _missing(source, root, list(parsers))
-            filesystem, paths = found
-            results = []
-            for path, parse in zip(paths, parsers.values(), strict=True):
-                subject = path if Path(path).is_absolute() else f"{path}, archived in {root}"
-                results.append(parse(_contents(filesystem, path)))
-        except InputError:
-            raise
-        except _DAMAGED as error:
-            raise InputError(
-                f"Cannot read {subject}: {error}. Replace it, or remove it and pass --download."
-            ) from error
-        return results
+        if (found := _read(source, root, parsers, must=not self.download)) is None:
+            _download(source, root / source.name)
+            found = _read(source, root, parsers, must=True)
+        assert found is not None
+        return found
 
 
-def _places(source: Source, root: Path) -> Iterator[tuple[fsspec.AbstractFileSystem, str]]:
-    """Yield each folder, on disk or inside an archive, that may hold the files."""
-    folders = (source.name, *source.folders, "")
-    if root.is_dir():
-        for folder in folders:
-            yield fsspec.filesystem("file"), (root / folder).resolve().as_posix()
-    inside = (root / folder / name for folder in folders for name in source.archives)
-    for archive in filter(Path.is_file, (root, *inside)):
-        kind = "zip" if archive.suffix == ".zip" else "tar"
-        if kind == "tar" and not tarfile.is_tarfile(archive):
-            raise InputError(f"{archive} is not a tar or zip archive. Name the data's folder.")
-        filesystem = fsspec.filesystem(kind, fo=str(archive), skip_instance_cache=True)
-        for top, folder in product(("", "."), folders):
-            yield filesystem, join(top, folder)
-
-
-def _locate(filesystem: fsspec.AbstractFileSystem, folder: str, name: str) -> str | None:
-    spellings = product((name, name.replace("-idx", ".idx")), ("", ".gz"))
-    paths = (join(folder, stem + suffix) for stem, suffix in spellings)
-    return next(filter(filesystem.isfile, paths), None)
-
-
-def _find(
-    source: Source, root: Path, names: list[str]
-) -> tuple[fsspec.AbstractFileSystem, list[str]] | None:
-    """Return the first place that holds every file, and their paths there."""
-    for filesystem, folder in _places(source, root):
-        paths = [path for name in names if (path := _locate(filesystem, folder, name))]
-        if len(paths) == len(names):
-            return filesystem, paths
+def _read(
+    source: DataSet, root: Path, parsers: Mapping[str, Callable[[bytes], T]], must: bool
+) -> list[T] | None:
+    """Parse the files of the first place that holds them all."""
+    subject, fewest_absent = str(root), list(parsers)
+    try:
+        with ExitStack() as archives:
+            for container, files, folder in _places(source, root, archives):
+                paths = {name: _locate(files, folder, name) for name in parsers}
+                if absent := [name for name, path in paths.items() if path is None]:
+                    fewest_absent = min(fewest_absent, absent, key=len)
+                    continue
+                results = []
+                for path, parse in zip(filter(None, paths.values()), parsers.values(), strict=True):
+                    subject = str(container / path)
+                    results.append(parse(contents(files, path)))
+                return results
+    except InputError:
+        raise
+    except _DAMAGED as error:
+        raise InputError(
+            f"Cannot read {subject}: {error}. Replace it, or remove it and pass --download."
+        ) from error
+    if must:
+        raise InputError(
+            f"{source.name} needs {', '.join(fewest_absent)}, not found in {root}. "
+            "Name the right folder with --data, or pass --download."
+        )
     return None
 
 
-def _missing(source: Source, root: Path, names: list[str]) -> InputError:
-    for filesystem, folder in _places(source, root):
-        for path, advice in source.mistakes.items():
-            if _locate(filesystem, folder, path):
-                return InputError(f"{root} holds {advice}")
-        absent = [name for name in names if not _locate(filesystem, folder, name)]
-        if len(absent) < len(names):
-            names = absent
-            break
-    return InputError(
-        f"{source.name} needs {', '.join(names)}, not found in {root}. "
-        "Name the right folder with --data, or pass --download."
-    )
+def _places(
+    source: DataSet, root: Path, archives: ExitStack
+) -> Iterator[tuple[Path, Files, PurePosixPath]]:
+    """Yield each folder, on disk or in an archive, that may hold the files; the likeliest first."""
+    folders = (source.name, *source.folders, "")
+    files = in_folders(root, folders)
+    yield from ((root, files, PurePosixPath(folder)) for folder in folders)
+    inside = (root / folder / name for folder in folders for name in source.archives)
+    for archive in filter(Path.is_file, (root, *inside)):
+        files = archives.enter_context(in_archive(archive))
+        parents = sorted({path.parent for path in files})
+        parents.sort(key=lambda parent: not any(map(parent.match, filter(None, folders))))
+        yield from ((archive, files, parent) for parent in parents)
 
 
-def _contents(filesystem: fsspec.AbstractFileSystem, path: str) -> bytes:
-    with filesystem.open(path, compression="infer") as file:
-        data = file.read(MAX_FILE_BYTES + 1)
-    if len(data) > MAX_FILE_BYTES:
-        raise ValueError(f"it is over the limit of {MAX_FILE_BYTES // 2**20} MiB")
-    return data
+def _locate(files: Files, folder: PurePosixPath, name: str) -> PurePosixPath | None:
+    stems = (name, name.replace("-idx", ".idx"), name.removesuffix(".bin"))
+    paths = (folder / (stem + suffix) for stem in stems for suffix in ("", ".gz"))
+    return next((path for path in paths if path in files), None)
 
 
-def _download(source: Source, folder: Path) -> None:
+def _download(source: DataSet, folder: Path) -> None:
     """Fetch the files that are not there yet. One that fails its checksum is not kept."""
     for name, md5 in source.checksums.items():
         if not (folder / name).exists():

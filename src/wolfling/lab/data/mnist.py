@@ -6,10 +6,10 @@ import struct
 import torch
 from torch import Tensor
 
-from wolfling.lab.data.files import Location, Source
+from wolfling.lab.data.files import DataSet, Location
 from wolfling.lab.errors import InputError
 
-MNIST = Source(
+MNIST = DataSet(
     "mnist",
     "https://ossci-datasets.s3.amazonaws.com/mnist/",
     {
@@ -20,7 +20,7 @@ MNIST = Source(
     },
     folders=("MNIST/raw", "MNIST", "raw"),
 )
-FASHION_MNIST = Source(
+FASHION_MNIST = DataSet(
     "fashion-mnist",
     "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/",
     {
@@ -32,8 +32,17 @@ FASHION_MNIST = Source(
     folders=("FashionMNIST/raw", "FashionMNIST", "raw"),
 )
 
+_INK = {"mnist": (0.1, 0.27), "fashion-mnist": (0.4, 0.65)}
+"""Bounds on the share of pixels that are not black, which is 0.19 and 0.50 on average."""
 
-def read_mnist(where: Location, source: Source = MNIST) -> list[tuple[Tensor, Tensor]]:
+_PARTS = {
+    "mnist": [(60_000, [5, 0, 4, 1, 9, 2, 1, 3]), (10_000, [7, 2, 1, 0, 4, 1, 4, 9])],
+    "fashion-mnist": [(60_000, [9, 0, 0, 3, 0, 2, 7, 2]), (10_000, [9, 2, 1, 1, 6, 1, 4, 6])],
+}
+"""The size and the first labels of the training and the test part."""
+
+
+def read_mnist(where: Location, source: DataSet = MNIST) -> list[tuple[Tensor, Tensor]]:
     """Return the training and the test part: uint8 images of (n, 28, 28, 1), and labels."""
     parsers = {
         name.removesuffix(".gz"): _images if "images" in name else _labels
@@ -47,7 +56,23 @@ def read_mnist(where: Location, source: Source = MNIST) -> list[tuple[Tensor, Te
                 f"{source.name} has {len(images)} images for {len(labels)} labels. "
                 "Check that the training and test files were not swapped."
             )
+    _check_identity(source.name, parts)
     return parts
+
+
+def _check_identity(name: str, parts: list[tuple[Tensor, Tensor]]) -> None:
+    """Refuse the files of another data set. Several have the same names, sizes and format."""
+    remedy = "Name the right folder with --data, or pass --download with another folder."
+    for (images, labels), (size, first) in zip(parts, _PARTS[name], strict=True):
+        ink = images[:1000].count_nonzero() / max(1, images[:1000].numel())
+        for other, (least, most) in _INK.items():
+            if other != name and len(images) >= 20 and least < ink < most:
+                raise InputError(f"The files given for {name} hold {other}'s images. {remedy}")
+        if len(labels) == size and labels[: len(first)].tolist() != first:
+            raise InputError(
+                f"The files given for {name} do not start with its labels, so they hold another "
+                f"data set or were reordered. {remedy}"
+            )
 
 
 def _idx(data: bytes, item: tuple[int, ...]) -> Tensor:

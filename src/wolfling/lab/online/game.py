@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from wolfling.lab import schedules
 from wolfling.lab.contenders import MakeOptimizer
 from wolfling.lab.errors import InputError
+from wolfling.lab.online.hindsight import differentiate, minimize
 from wolfling.lab.training import seed_generators
 from wolfling.sets import ConvexSet
 
@@ -40,7 +41,7 @@ class Game:
         regret: The total loss paid, less that of `best`.
         points: The point played in each round.
         best: The best fixed point in hindsight, as found numerically.
-        gap: The Frank-Wolfe gap at `best`, a bound on how much `regret` is understated.
+        gap: A bound on how much `regret` is understated, because `best` is not exact.
     """
 
     regret: float
@@ -61,8 +62,8 @@ def play(
 
     Args:
         stream: The losses and their set.
-        optimizer: Builds the optimizer from a list of one parameter. It should keep that
-            parameter in `stream.constraint`: regret outside the set means nothing.
+        optimizer: Builds the optimizer from a list of one parameter. It must keep that
+            parameter in `stream.constraint`, since regret outside the set means nothing.
         rounds: The horizon T.
         seed: Fixes the losses that are drawn.
         schedule: The factor on the learning rate in each round.
@@ -79,7 +80,8 @@ def play(
     points, paid = x.new_empty(rounds, *x.shape), 0.0
     for t, rows in enumerate(zip(*(tensor.split(1) for tensor in data), strict=True)):
         points[t] = x.detach()
-        loss, x.grad = _differentiate(lambda x, rows=rows: stream.loss(x, *rows), x)
+        _check_inside(points[t], stream.constraint, t)
+        loss, x.grad = differentiate(lambda x, rows=rows: stream.loss(x, *rows), x)
         paid += loss
         player.step()
         scheduler.step()
@@ -87,10 +89,17 @@ def play(
     def total(x: Tensor) -> Tensor:
         return stream.loss(x, *data)
 
-    best = _minimize(total, stream.start, stream.constraint)
-    least, gradient = _differentiate(total, best)
-    gap = (gradient * (best - stream.constraint.lmo(gradient))).sum().item()
-    return Game(paid - least, points, best, max(gap, 0.0))
+    best, least, gap = minimize(total, stream.start, stream.constraint)
+    return Game(paid - least, points, best, gap)
+
+
+def _check_inside(x: Tensor, constraint: ConvexSet, played: int) -> None:
+    distance = (constraint.project(x) - x).norm().item()
+    if not distance <= 1e-3 * (1e-3 + x.norm().item()):
+        raise InputError(
+            f"After {played} rounds the point is {distance:.2g} outside the stream's set. "
+            "Start inside it, and give the optimizer constraint=stream.constraint."
+        )
 
 
 def fit_slope(rounds: Sequence[int], regrets: Sequence[float]) -> tuple[float, float]:
@@ -99,25 +108,3 @@ def fit_slope(rounds: Sequence[int], regrets: Sequence[float]) -> tuple[float, f
         raise InputError("A slope needs three or more positive regrets, at different horizons.")
     (slope, _), covariance = np.polyfit(np.log(rounds), np.log(regrets), 1, cov=True)
     return float(slope), math.sqrt(covariance[0, 0])
-
-
-def _differentiate(function: Callable[..., Tensor], x: Tensor) -> tuple[float, Tensor]:
-    x = x.detach().requires_grad_()
-    value = function(x)
-    return value.item(), torch.autograd.grad(value, x)[0]
-
-
-def _minimize(function: Callable[[Tensor], Tensor], start: Tensor, constraint: ConvexSet) -> Tensor:
-    """Run projected gradient descent, growing the step while it helps and halving it otherwise."""
-    x, step = constraint.project(start), 1.0
-    value, gradient = _differentiate(function, x)
-    for _ in range(5_000):
-        trial = constraint.project(x - step * gradient)
-        trial_value, trial_gradient = _differentiate(function, trial)
-        if trial_value < value:
-            x, value, gradient, step = trial, trial_value, trial_gradient, 1.25 * step
-        elif (trial - x).norm() > 1e-10 * (1 + x.norm()):
-            step /= 2
-        else:
-            break
-    return x

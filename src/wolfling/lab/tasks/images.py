@@ -36,7 +36,7 @@ def mnist(where: data.Location) -> Task:
         models.lenet5,
         *_loaders(*_split(rest), test, size=50, transform=_standardize(0.1307, 0.3081)),
         name="mnist",
-        note="LeNet-5 on MNIST (LeCun and Cortes, CC BY-SA 3.0).",
+        note="LeNet-5 on MNIST (LeCun and Cortes, CC BY-SA 3.0)." + _shortfall(rest, 60_000),
     )
 
 
@@ -47,7 +47,7 @@ def fashion_mnist(where: data.Location) -> Task:
         partial(models.mlp, 784, 300, 100, 10),
         *_loaders(*_split(rest), test, size=100, transform=_standardize(0.286, 0.353)),
         name="fashion-mnist",
-        note="MLP 784-300-100-10 on Fashion-MNIST (Zalando, MIT).",
+        note="MLP 784-300-100-10 on Fashion-MNIST (Zalando, MIT)." + _shortfall(rest, 60_000),
     )
 
 
@@ -55,6 +55,7 @@ def cifar10(where: data.Location) -> Task:
     """A small CNN on CIFAR-10. Training images stand in for a test batch that is cut short."""
     rest, test = data.read_cifar10(where)
     note = "CIFAR-10 (Krizhevsky 2009)."
+    note += _shortfall(rest, 50_000)
     if len(test[0]) < len(rest[0]) // 5:
         found = len(test[0])
         rest, test = _split(rest)
@@ -79,6 +80,12 @@ def crop_and_flip(images: Tensor) -> Tensor:
     columns = torch.where(torch.rand(count, 1) < 0.5, columns.flip(1), columns)
     crops = padded[torch.arange(count)[:, None, None], rows[:, :, None], columns[:, None, :]]
     return crops.permute(0, 3, 1, 2)
+
+
+def _shortfall(train: Part, published: int) -> str:
+    """Tell the reader of a report if the files hold only a part of the data set."""
+    found = len(train[1])
+    return f" The files hold {found:,} training images, not {published:,}." * (found != published)
 
 
 def _split(part: Part, held_out: int = HELD_OUT) -> tuple[Part, Part]:
