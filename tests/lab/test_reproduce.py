@@ -102,7 +102,7 @@ def test_regret(results, tmp_path, monkeypatch):
 
 def test_on_reddis_problem_adam_goes_the_wrong_way_and_fwadabound_the_right_one(tmp_path):
     study = Study("Reddi", 1, tmp_path)
-    reddi.run_reddi(study, periods=40)
+    reddi.run_reddi(study, periods=60)
     means = {name: torch.tensor(game["means"]) for name, game in study.data["Reddi"].items()}
     assert means["Adam"][-1] > 0.3
     for name in ("FWAdaBound, η = 4e-4", "as printed, η = 4e-4"):
