@@ -8,6 +8,7 @@ from wolfling.compress import (
     save_pruned,
     sparse_groups,
 )
+from wolfling.inference import to_sparse
 from wolfling.optim.adaptive import AdaBound, AdaHMG, DiffGrad
 from wolfling.optim.backward import step_in_backward
 from wolfling.optim.base import Optimizer
@@ -72,4 +73,5 @@ __all__ = [
     "sparse_groups",
     "state_bytes",
     "step_in_backward",
+    "to_sparse",
 ]

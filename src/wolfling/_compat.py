@@ -32,3 +32,11 @@ def c_interface() -> ctypes.CDLL:
         return ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
     except OSError as error:
         raise AttributeError(f"torch's library cannot be opened: {error}") from error
+
+
+def stamp(first: torch.Tensor, second: torch.Tensor) -> tuple[int, ...]:
+    """Return numbers that change when either tensor is moved or edited in place."""
+    try:
+        return first.data_ptr(), second.data_ptr(), first._version, second._version
+    except (AttributeError, RuntimeError):  # Tensors made in inference mode count no edits.
+        return first.data_ptr(), second.data_ptr()
