@@ -73,6 +73,19 @@ def test_runs_aim_at_the_right_levels_and_are_not_repeated(task, tmp_path, plan,
     assert again.reuse.startswith(f"Reused {1 + len(goals)} of {1 + len(goals)} runs")
 
 
+def test_each_method_searches_for_its_rate_at_the_deepest_level(task, tmp_path):
+    def timid(model, level, lr):
+        return torch.optim.Adam([{"params": model.parameters(), "level": level}], lr / 1000)
+
+    methods = [Contender("timid", timid)]
+    found = compress(task, levels=[0.2, 0.5], methods=methods, seeds=1, out=tmp_path)
+    dense, shallow, deep = found.points
+    assert shallow.lr == deep.lr > 50 * dense.lr
+    assert deep.seeds[0].validation["accuracy"] > 85
+    levels = [run["groups"][0]["level"] for run in found.settings["optimizers"]["timid"]]
+    assert levels.count(0.2) == 1 < levels.count(0.5)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -43,18 +43,24 @@ class Measurement:
     test: Scores
     file_bytes: int
     inference_ms: float
-    speedup: float | None = None
+    speedup: float
 
 
 def compressed(model: nn.Module, task: Task, by: By, level: float) -> nn.Module:
-    """Remove a share of the model, and recompute BatchNorm on the first training batches."""
+    """Remove a share of the model, and recompute BatchNorm on the first training batches.
+
+    Frozen weights are not pruned, since no method could train them for it.
+    """
     if not level:
         return model
     seed_generators(0, loader=task.train)
     data = list(islice(on_device(device_of(model), task.train), BATCH_NORM_BATCHES))
+    frozen = [weight for weight in model.parameters() if not weight.requires_grad]
     if by == "rank":
         return factorize(model, budget=1 - level, data=data)
-    return prune(model, level, by=by, data=data)
+    pruned = prune(model, level, by=by, data=data, exclude=frozen)
+    is_same = all(map(torch.equal, model.parameters(), pruned.parameters()))
+    return model if is_same else pruned  # One that was trained to the level keeps its statistics.
 
 
 @torch.no_grad()

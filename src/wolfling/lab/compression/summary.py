@@ -1,85 +1,98 @@
-"""The table and the picture of a study."""
+"""The table and the pictures of a comparison of ways to compress."""
 
-from statistics import fmean
+from statistics import fmean, median
 
 from matplotlib.figure import Figure
 
 from wolfling.lab.compression.comparison import Compression, Point
-from wolfling.lab.report import Estimate, Report, Row, Section, draw_curves, panels
+from wolfling.lab.report import Estimate, Report, Row, Section, close_up, draw_curves, panels
+from wolfling.lab.report.tables import without_empty_columns
+from wolfling.lab.scores import error
 
-_REMOVED = {"weight": "weights pruned", "filter": "filters pruned", "rank": "parameters removed"}
+_REMOVED = {"weight": "weights pruned", "filter": "channels removed", "rank": "parameters removed"}
+_TIMED = {"weight": "after wf.to_sparse", "filter": "after wf.shrink", "rank": "after wf.factorize"}
 
 
-def report(study: Compression) -> Report:
-    """Present a study: every method at every level, under dense Adam."""
-    task, seeds, rates = study.task, study.settings["seeds"], study.settings["rates"]
+def report(compression: Compression) -> Report:
+    """Present every method at every level, under the dense model."""
+    task, by, seeds = compression.task, compression.by, compression.settings["seeds"]
     method = (
-        f"Test scores after {task.total_steps:,} steps and a cut with no retraining; "
+        f"Test scores after {task.total_steps:,} steps, with no retraining; "
         + (f"mean ± standard deviation of {seeds} seeds." if seeds > 1 else "one seed.")
-        + (
-            f" Each rate is the best of {len(rates)} on validation data."
-            if rates and rates[1:]
-            else ""
-        )
-        + " Inference times are for one batch."
+        + f" Rates were chosen on validation data. Latency is for one batch, {_TIMED[by]}. The"
+        " speed-up is over the dense layers in eager torch, timed in turns."
     )
-    rows = [_row(study, point) for point in study.points]
-    used = [heading for heading in rows[0] if any(row[heading] != "" for row in rows)]
-    table = [{heading: row[heading] for heading in used} for row in rows]
-    section = Section(task.name, f"{task.note} {method}".strip(), table, _figure(study))
-    return Report(f"Compress {task.name} by {study.by}", study.settings, [section], study.points)
+    text = " ".join(filter(None, (task.note, method, compression.reuse)))
+    rows = without_empty_columns([row(compression, point) for point in compression.points])
+    return Report(
+        f"Compress {task.name} by {by}",
+        compression.settings,
+        [Section(task.name, text, rows, _figure(compression))],
+        compression.points,
+        verdict(compression),
+    )
 
 
-def _scores(study: Compression, point: Point) -> list[float]:
-    return [cut.test[study.task.metric] for cut in point.seeds if cut]
+def row(compression: Compression, point: Point) -> Row:
+    """Summarize one method at one level over its seeds."""
+    found = [measurement for measurement in point.seeds if measurement]
+    score, dense = (Estimate.of(_scores(compression, p)) for p in (point, compression.points[0]))
+    failures = len(point.seeds) - len(found)
+    return {
+        "method": point.method,
+        _REMOVED[compression.by]: _percent(point.level),
+        "lr": point.lr,
+        compression.task.metric: score,
+        "against dense": score.mean - dense.mean if score and dense and point.level else None,
+        "file (bytes)": round(fmean(m.file_bytes for m in found)) if found else None,
+        "inference (ms)": median(m.inference_ms for m in found) if found else None,
+        "speed-up": median(m.speedup for m in found) if found and point.level else None,
+        "diverged": f"{failures} of {len(point.seeds)}" if failures else "",
+    }
+
+
+def verdict(compression: Compression) -> str:
+    """Say in plain words what the best method keeps and saves at the deepest level."""
+    metric, (dense, *points) = compression.task.metric, compression.points
+    deepest = max(point.level for point in points)
+    finished = [point for point in points if point.level == deepest and all(point.seeds)]
+    if not (finished and all(dense.seeds)):
+        return ""
+    best = min(finished, key=lambda p: fmean(error(m.validation, metric)[0] for m in p.seeds if m))
+    small, whole = row(compression, best), row(compression, dense)
+    return (
+        f"With {_percent(deepest)} of the {_REMOVED[compression.by]}, {best.method} has a test "
+        f"{metric} of {small[metric]}, against {whole[metric]} for the dense model. Its file has "
+        f"{small['file (bytes)']:,} bytes in place of {whole['file (bytes)']:,}, and it runs "
+        f"{small['speed-up']:.1f} times as fast."
+    )
+
+
+def _scores(compression: Compression, point: Point) -> list[float]:
+    return [m.test[compression.task.metric] for m in point.seeds if m]
 
 
 def _percent(level: float) -> str:
     return f"{100 * level:g}%"
 
 
-def _row(study: Compression, point: Point) -> Row:
-    cuts = [cut for cut in point.seeds if cut]
-    score, dense = (Estimate.of(_scores(study, p)) for p in (point, study.points[0]))
-    failures = len(point.seeds) - len(cuts)
-    return {
-        "method": point.method,
-        _REMOVED[study.by]: _percent(point.level),
-        "lr": point.lr,
-        study.task.metric: score,
-        "against dense": score.mean - dense.mean if score and dense and point.level else None,
-        "file (bytes)": round(fmean(cut.file_bytes for cut in cuts)) if cuts else None,
-        "inference (ms)": min((cut.inference_ms for cut in cuts), default=None),
-        "diverged": f"{failures} of {len(point.seeds)}" if failures else "",
-    }
-
-
-def _figure(study: Compression) -> Figure:
-    """Plot the score against the level: all methods, then the best of them close up."""
-    dense, *points = study.points
+def _figure(compression: Compression) -> Figure:
+    """Plot the score against the level, and against the latency. Each curve is one seed's."""
+    metric, (dense, *points) = compression.task.metric, compression.points
     levels = sorted({point.level for point in points})
-    series = {point.method: [p for p in points if p.method == point.method] for point in points}
-    series[dense.method] = [dense] * len(levels)
-    curves = {
-        name: [
-            (range(len(levels)), scores)
-            for scores in zip(*(_scores(study, point) for point in line), strict=False)
-        ]
-        for name, line in series.items()
-    }
-    first = (_row(study, point)["file (bytes)"] for point in points[: len(levels)])
-    ticks = [
-        _percent(level) + (f"\n{size / 1000:,.1f} kB" if isinstance(size, int) else "")
-        for level, size in zip(levels, first, strict=True)
-    ]
-    figure, both = panels(2)
-    for axes, title in zip(both, (study.task.name, "close up"), strict=True):
-        labels = {"xlabel": _REMOVED[study.by], "ylabel": f"test {study.task.metric}"}
-        draw_curves(axes, curves, title=title, **labels)
-        axes.set_xticks(range(len(levels)), ticks)
-    scores = [[y for _, ys in seeds for y in ys] for seeds in curves.values() if seeds]
-    scores.sort(key=fmean, reverse=study.task.metric == "accuracy")
-    if spread := Estimate.of(best := [y for line in scores[:3] for y in line]):
-        margin = (spread.deviation or 1) / 4
-        both[1].set_ylim(min(best) - margin, max(best) + margin)
+    lines = {point.method: [p for p in points if p.method == point.method] for point in points}
+    lines[dense.method] = [dense] * len(levels)
+    by_level, by_latency = {}, {}
+    for name, line in lines.items():
+        seeds = [seed for seed in zip(*(p.seeds for p in line), strict=True) if all(seed)]
+        scores = [[m.test[metric] for m in seed] for seed in seeds]
+        times = [[m.inference_ms for m in seed] for seed in seeds]
+        by_level[name] = [(range(len(levels)), seed) for seed in scores]
+        by_latency[name] = list(zip(times, scores, strict=True))
+    figure, (left, right) = panels(2)
+    draw_curves(left, by_level, xlabel=_REMOVED[compression.by], ylabel=f"test {metric}")
+    left.set_xticks(range(len(levels)), list(map(_percent, levels)))
+    draw_curves(right, by_latency, xlabel="latency of a batch (ms)", ylabel=f"test {metric}")
+    right.set(xlim=(0, None), title="close up")
+    close_up(right, by_latency, best=max if metric == "accuracy" else min)
     return figure

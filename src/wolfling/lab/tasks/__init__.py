@@ -15,10 +15,12 @@ from wolfling.lab.tasks.lookup import lookup
 from wolfling.lab.tasks.mobilenet import mobilenet
 from wolfling.lab.tasks.pretrained import distilgpt2, minilm
 from wolfling.lab.tasks.text import ptb
+from wolfling.lab.tasks.warped_digits import warped_digits
 from wolfling.lab.training import seed_generators
 
 TASKS: dict[str, Callable[[Location], Task]] = {
     "digits": lambda _: digits(),
+    "warped-digits": lambda _: warped_digits(),
     "mnist": mnist,
     "fashion-mnist": fashion_mnist,
     "cifar10": cifar10,
