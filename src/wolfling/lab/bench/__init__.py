@@ -1,1 +1,1 @@
-"""`wolfling bench`: step times beside other libraries' and the machine's bandwidth."""
+"""`wolfling bench`: step times, memory and sparse inference, beside other libraries."""
