@@ -1,13 +1,18 @@
 """Fast, small, constrained PyTorch optimizers."""
 
 from wolfling.compress import (
+    Summary,
+    channels,
     factorize,
     load_pruned,
     low_rank_groups,
     prune,
     save_pruned,
+    shrink,
     sparse_groups,
+    summary,
 )
+from wolfling.coupling import Channels
 from wolfling.inference import to_sparse
 from wolfling.optim.adaptive import AdaBound, AdaHMG, DiffGrad
 from wolfling.optim.backward import step_in_backward
@@ -44,6 +49,7 @@ __all__ = [
     "AdamW",
     "Ball",
     "Box",
+    "Channels",
     "Diagnosis",
     "DiffGrad",
     "FWAdaBound",
@@ -63,6 +69,8 @@ __all__ = [
     "Simplex",
     "SpectralBall",
     "SpectralKSupport",
+    "Summary",
+    "channels",
     "diagnose",
     "factorize",
     "load_pruned",
@@ -70,8 +78,10 @@ __all__ = [
     "prune",
     "register_set",
     "save_pruned",
+    "shrink",
     "sparse_groups",
     "state_bytes",
     "step_in_backward",
+    "summary",
     "to_sparse",
 ]

@@ -3,9 +3,12 @@
 import ctypes
 import os
 import sys
+from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def cpu_has_bfloat16() -> bool:
@@ -40,3 +43,13 @@ def stamp(first: torch.Tensor, second: torch.Tensor) -> tuple[int, ...]:
         return first.data_ptr(), second.data_ptr(), first._version, second._version
     except (AttributeError, RuntimeError):  # Tensors made in inference mode count no edits.
         return first.data_ptr(), second.data_ptr()
+def dispatch_mode(run: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> TorchDispatchMode:
+    """Return a context in which every ATen operation goes to `run(function, args, kwargs)`."""
+
+    class Mode(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            return run(func, args, kwargs or {})
+
+    return Mode()

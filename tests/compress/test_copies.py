@@ -1,12 +1,15 @@
 """What `prune` and `factorize` share: the copy, BatchNorm statistics and export."""
 
 import copy
-from functools import partial
+import weakref
+from functools import partial, reduce
 
 import onnxruntime
 import pytest
 import torch
+import zoo
 from torch import nn
+from torch.nn.utils import prune as torch_prune
 
 from wolfling.compress import factorize, prune
 
@@ -71,9 +74,142 @@ def test_a_parametrized_layer_is_refused_unless_excluded(normalized, compress):
     assert torch.equal(compress(normalized, exclude=[layer])[1].weight, layer.weight)
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    ("wrap", "remedy"),
+    [
+        (nn.utils.weight_norm, "remove_weight_norm"),
+        (nn.utils.spectral_norm, "remove_spectral_norm"),
+        (partial(torch_prune.l1_unstructured, name="weight", amount=0.1), "prune.remove"),
+    ],
+)
+@pytest.mark.parametrize("evaluated", [False, True])
+def test_a_layer_whose_hook_computes_its_weight_is_refused_unless_excluded(
+    compress, wrap, remedy, evaluated
+):
+    model, inputs = zoo.build("frozen")
+    wrap(model[2])
+    with torch.set_grad_enabled(not evaluated):
+        model(inputs)
+    with pytest.raises(ValueError, match=remedy):
+        compress(model)
+    hidden = torch.randn(3, 64)
+    assert torch.equal(compress(model, exclude="2")[2](hidden), model[2](hidden))
+
+
+def compiled(model):
+    model.forward = torch.compile(model.forward, backend="eager")
+
+
+def closed_over(model):
+    head = partial(lambda layer, x: layer(x), model[5])
+    model.forward = lambda x, first=model[1]: head(model[2:5](first(x)))
+
+
+def listed(model):
+    model.plain = list(model)
+    model.forward = lambda x: reduce(lambda x, layer: layer(x), model.plain, x)
+
+
+@pytest.mark.parametrize("rewire", [compiled, closed_over, listed])
+def test_the_copy_runs_its_own_weights(normalized, compress, rewire):
+    inputs = torch.randn(4, 8, 5, 5)
+    expected = compress(normalized.eval(), data=[inputs])(inputs)
+    rewire(normalized)
+    outputs, before = normalized(inputs), copy.deepcopy(normalized.state_dict())
+    assert torch.equal(compress(normalized, data=[inputs])(inputs), expected)
+    assert torch.equal(normalized(inputs), outputs)
+    torch.testing.assert_close(normalized.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_compiled_wrapper_runs_its_own_weights(compress):
+    model, inputs = zoo.build("frozen")
+    wrapper = torch.compile(model, backend="eager")
+    wrapper(inputs)
+    assert torch.equal(compress(wrapper)(inputs), compress(model)(inputs))
+
+
+@pytest.mark.parametrize(
+    ("statement", "message"),
+    [
+        ("model.forward = lambda x: model[4](x)", "forward reaches the model through a global"),
+        ("model[0].parent = weakref.ref(model)", "0.parent reaches the model"),
+        ("model.alias = model[2].weight.detach().T", "alias shares its memory with 2.weight"),
+    ],
+)
+def test_a_path_to_the_original_that_cannot_be_moved_is_refused(compress, statement, message):
+    model, _ = zoo.build("frozen")
+    exec(statement, {"model": model, "weakref": weakref})
+    with pytest.raises(ValueError, match=message):
+        compress(model)
+
+
+class FrozenNorm(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.register_buffer("running_mean", torch.zeros(width))
+        self.register_buffer("running_var", torch.ones(width))
+
+    def forward(self, x):
+        return nn.functional.batch_norm(x, self.running_mean, self.running_var)
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        nn.BatchNorm2d,
+        nn.SyncBatchNorm,
+        FrozenNorm,
+        partial(nn.InstanceNorm2d, track_running_stats=True),
+    ],
+)
+def test_stale_statistics_are_refused_and_data_renews_them(normalized, compress, norm):
+    normalized[2] = norm(24)
+    with pytest.raises(ValueError, match=r"may change what 2 receives.* Pass data="):
+        compress(normalized)
+    inputs = torch.randn(9, 8, 5, 5) + 3
+    smaller = compress(normalized, data=inputs.split(4)).eval()
+    torch.testing.assert_close(smaller[2].running_mean, smaller[1](inputs).mean((0, 2, 3)))
+
+
+def test_no_data_is_needed_when_nothing_that_feeds_a_norm_changes(normalized, compress):
+    assert not torch.equal(compress(normalized, exclude="1")[5].weight, normalized[5].weight)
+    compress(nn.Sequential(nn.BatchNorm1d(50), nn.Linear(50, 50)))
+    sparse = prune(normalized, 0.9, data=[torch.randn(4, 8, 5, 5)])
+    assert torch.equal(prune(sparse, 0.9)[2].running_var, sparse[2].running_var)
+
+
+def test_data_must_reach_every_norm_that_was_trained(normalized, compress):
+    normalized[3].branch = nn.BatchNorm1d(3)
+    data = [torch.randn(4, 8, 5, 5)]
+    assert compress(normalized, data=data)[3].branch.running_var.tolist() == [1, 1, 1]
+    normalized[3].branch(torch.randn(5, 3))
+    with pytest.raises(ValueError, match=r"No batch in data reaches 3\.branch"):
+        compress(normalized, data=data)
+
+
+def test_a_batch_of_one_is_skipped_unless_all_are(compress):
+    model, inputs = nn.Sequential(nn.Linear(50, 50), nn.BatchNorm1d(50)), torch.randn(9, 50)
+    smaller = compress(model, data=inputs.split(8))
+    torch.testing.assert_close(smaller[1].running_var, smaller[0](inputs[:8]).var(0))
+    with pytest.raises(ValueError, match="more than one example"):
+        compress(model, data=inputs.split(1))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [(partial(nn.LazyLinear, 50), "lazy"), (partial(nn.Linear, 50, 50, device="meta"), "meta")],
+)
+def test_a_model_without_weights_is_refused(compress, make, message):
+    with pytest.raises(ValueError, match=message):
+        compress(make())
+
+
 def test_onnx_runtime_gives_the_same_outputs(normalized, tmp_path):
     inputs, path = torch.randn(4, 8, 5, 5), tmp_path / "model.onnx"
-    smaller = prune(factorize(normalized, rank=6), 0.5, min_size=100, data=[inputs]).eval()
+    smaller = prune(
+        factorize(normalized, rank=6, data=[inputs]), 0.5, min_size=100, data=[inputs]
+    ).eval()
     torch.onnx.export(smaller, (inputs,), path, input_names=["x"], dynamo=True, verbose=False)
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     [outputs] = session.run(None, {"x": inputs.numpy()})

@@ -1,15 +1,25 @@
 """`factorize`, against NumPy's SVD."""
 
 import copy
+import pickle
 
 import numpy as np
 import pytest
 import torch
+import zoo
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from wolfling.compress import factorize
+from wolfling.compress import factorize, prune
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+UNSPLIT = (nn.LSTM, nn.MultiheadAttention, nn.ConvTranspose2d, Doubled)
 
 
 def size(model):
@@ -19,8 +29,12 @@ def size(model):
 def truncated(model, rank):
     """Return a copy with dense weights of low rank, and the size of their factors."""
     model, count = copy.deepcopy(model), 0
+    whole = set()
+    for layer in model.modules():
+        if isinstance(layer, UNSPLIT) or getattr(layer, "groups", 1) > 1:
+            whole.update(layer.parameters())
     for p in model.parameters():
-        if p.ndim < 2 or p.numel() <= 1024:
+        if p.ndim < 2 or p.numel() <= 1024 or p in whole:
             count += p.numel()
             continue
         u, s, vt = np.linalg.svd(p.detach().flatten(1).double().numpy(), full_matrices=False)
@@ -35,15 +49,52 @@ def truncated(model, rank):
 def test_it_computes_the_truncated_svd_with_fewer_parameters(build, rank, grad):
     model, inputs = build()
     expected, count = truncated(model, rank)
-    thin = factorize(model, rank=rank)
+    thin = factorize(model, rank=rank, data=[inputs])
+    expected = prune(expected, 0, data=[inputs])  # The same statistics.
     with torch.set_grad_enabled(grad):  # Without it, attention reads its layers' weights itself.
         torch.testing.assert_close(thin(inputs), expected(inputs), rtol=1e-4, atol=1e-4)
     assert size(thin) == count
 
 
+@zoo.every_model
+def test_the_zoo_computes_the_truncated_svd_and_can_be_pickled(name):
+    model, example = zoo.build(name)
+    expected, count = truncated(model, 6)
+    thin = pickle.loads(pickle.dumps(factorize(model, rank=6, data=[example])))
+    with torch.no_grad():
+        outputs = zoo.run(prune(expected, 0, data=[example]), example)
+        torch.testing.assert_close(zoo.run(thin, example), outputs, rtol=1e-3, atol=1e-4)
+    assert size(thin) == count
+
+
+def test_an_encoder_with_padding_never_multiplies_its_factors_out(monkeypatch):
+    model, inputs = zoo.build("transformer_encoder")
+    padding = torch.arange(5) > torch.tensor([[4], [2], [3], [4]])
+    thin, expected = factorize(model[0], rank=6), truncated(model[0], 6)[0]
+    with torch.no_grad():
+        outputs = expected(inputs, src_key_padding_mask=padding)
+        monkeypatch.delattr(torch, "_transformer_encoder_layer_fwd")
+        torch.testing.assert_close(thin(inputs, src_key_padding_mask=padding), outputs)
+
+
+@pytest.mark.parametrize("name", ["lstm", "tied"])
+def test_the_onnx_file_is_as_small_as_the_parameters(name, tmp_path):
+    model, inputs = zoo.build(name)
+    thin = factorize(model, rank=3)
+    program = torch.onnx.export(thin, (inputs,), dynamo=True, verbose=False)
+    stored = sum(tensor.const_value.size for tensor in program.model.graph.initializers.values())
+    assert stored < 1.4 * size(thin)
+    torch.testing.assert_close(program(inputs)[0], thin(inputs))
+
+
+def test_a_model_with_no_layer_to_split_is_refused():
+    with pytest.raises(ValueError, match="Nothing to factorize: weight_ih_l0"):
+        factorize(nn.LSTM(40, 40), rank=2)
+
+
 def test_every_factor_goes_on_learning(build):
     model, inputs = build()
-    thin = factorize(model, rank=4)
+    thin = factorize(model, rank=4, data=[inputs])
     optimizer = torch.optim.SGD(thin.parameters(), lr=0.01)
     losses = []
     for _ in range(3):
@@ -80,10 +131,6 @@ def test_type_freezing_and_attributes_carry_over():
 
 
 def test_a_subclass_and_a_hook_keep_their_behaviour():
-    class Doubled(nn.Linear):
-        def forward(self, x):
-            return 2 * super().forward(x)
-
     model, inputs = nn.Sequential(Doubled(40, 40), nn.Linear(40, 40)), torch.randn(3, 40)
     model[1].register_forward_hook(lambda layer, inputs, outputs: outputs + 1)
     torch.testing.assert_close(factorize(model, rank=3)(inputs), truncated(model, 3)[0](inputs))

@@ -3,8 +3,10 @@
 from functools import partial
 
 import pytest
+import zoo
 from torch import nn
 
+import wolfling as wf
 from wolfling.compress import low_rank_groups, sparse_groups
 
 
@@ -12,14 +14,21 @@ def balls(groups):
     return {p: group.get("constraint") for group in groups for p in group["params"]}
 
 
+@zoo.every_model
 @pytest.mark.parametrize("recipe", [sparse_groups, low_rank_groups])
-def test_each_parameter_is_in_one_group_and_each_ball_applies(build, recipe):
-    model, _ = build()
-    groups = recipe(model, 0.5, lr=0.03, min_size=1100)
+def test_each_parameter_is_in_one_group_and_each_ball_applies(name, recipe):
+    model, _ = zoo.build(name)
+    groups = recipe(model, 0.9, lr=0.03, min_size=1100)
     members = [p for group in groups for p in group["params"]]
     assert sorted(map(id, members)) == sorted(map(id, model.parameters()))
     assert all(ball.covers(p) for p, ball in balls(groups).items() if ball)
     assert [group.get("lr") for group in groups] == [0.03] * (len(groups) - 1) + [None]
+
+
+@pytest.mark.parametrize(("recipe", "multiple"), [(sparse_groups, 8), (low_rank_groups, 10)])
+def test_the_default_rate_is_a_multiple_of_the_optimizers(recipe, multiple):
+    optimizer = wf.Adam(recipe(nn.Linear(40, 40), 0.5), lr=5e-5)
+    assert [group["lr"] for group in optimizer.param_groups] == [multiple * 5e-5, 5e-5]
 
 
 def test_a_layer_of_16_times_the_size_keeps_4_times_the_weights():

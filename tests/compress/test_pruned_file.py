@@ -2,16 +2,19 @@
 
 import copy
 import zlib
+from pathlib import Path
 
 import pytest
 import torch
+import zoo
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from wolfling.compress import load_pruned, prune, save_pruned
+from wolfling.compress import load_pruned, prune, save_pruned, shrink
 
+FILES = Path(__file__).parent / "files"
 METADATA = {"wolfling.pruned": "1", "shapes": '{"weight": [2, 5], "bias": [2]}'}
 
 
@@ -31,13 +34,48 @@ def path(tmp_path):
     return tmp_path / "model.safetensors"
 
 
-def test_a_new_model_gets_the_same_state(build, path):
-    model, inputs = build()
-    pruned = prune(model, 0.95, data=[inputs])
-    save_pruned(pruned, path)
-    loaded = load_pruned(build()[0], path)
-    torch.testing.assert_close(loaded.state_dict(), pruned.state_dict(), rtol=0, atol=0)
-    assert torch.equal(loaded(inputs), pruned(inputs))
+@zoo.every_model
+@pytest.mark.parametrize("by", ["weight", "filter"])
+def test_a_new_model_gets_the_same_layers_and_state(name, by, path):
+    model, example = zoo.build(name)
+    small = prune(model, 0.6, by=by, data=[example])
+    small = shrink(small, example) if by == "filter" else small
+    save_pruned(small, path)
+    loaded = load_pruned(zoo.build(name, seed=1)[0], path)
+    torch.testing.assert_close(loaded.state_dict(), small.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(zoo.run(loaded, example), zoo.run(small, example))
+    assert str(loaded) == str(small)
+
+
+def test_a_model_that_was_shrunk_loaded_and_shrunk_again_fits_the_first_architecture(path):
+    model, example = zoo.build("frozen")
+    for _ in range(2):
+        save_pruned(shrink(prune(model, 0.5, by="filter", min_size=0), example), path)
+        model = load_pruned(zoo.build("frozen")[0], path)
+    assert model[0].out_features == 16
+    wider = nn.Sequential(nn.Linear(40, 65), nn.ReLU(), nn.Linear(65, 48), nn.ReLU(), model[4])
+    with pytest.raises(ValueError, match=r"0.weight is \[16, 40\] in the file and \[65, 40\]"):
+        load_pruned(wider, path)
+
+
+def test_a_file_of_format_1_loads():
+    table, head = nn.Embedding(60, 24), nn.Linear(24, 60)
+    head.weight = table.weight
+    layers = nn.Conv1d(24, 24, 3), nn.BatchNorm1d(24), nn.Linear(48, 24).bfloat16()
+    model = load_pruned(nn.Sequential(table, *layers, head), FILES / "format-1.safetensors")
+    expected = load_file(FILES / "format-1-dense.safetensors")
+    torch.testing.assert_close(dict(model.state_dict()), expected, rtol=0, atol=0)
+
+
+def test_a_flipped_bit_anywhere_is_refused(path):
+    save_pruned(prune(nn.Linear(8, 4), 0.8, min_size=0), path)
+    contents, layer = path.read_bytes(), nn.Linear(8, 4)
+    for bit in range(0, 8 * len(contents), 7):
+        damaged = bytearray(contents)
+        damaged[bit // 8] ^= 1 << bit % 8
+        path.write_bytes(damaged)
+        with pytest.raises(ValueError, match="damaged"):
+            load_pruned(layer, path)
 
 
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
@@ -79,7 +117,8 @@ def test_a_file_written_from_the_description_of_format_1_loads(path):
 @pytest.mark.parametrize(
     ("entries", "metadata", "message"),
     [
-        ({}, {"wolfling.pruned": "2"}, "it has format 2"),
+        ({}, {"wolfling.pruned": "3"}, "it has format 3"),
+        ({}, {"wolfling.pruned": "2"}, "damaged"),
         ({}, {"shapes": '{"weight": [2, 5]}'}, r"bias is missing in the file and \[2\] in the"),
         ({}, {"shapes": '{"weight": [2, 999999999999]}'}, r"weight is \[2, 999999999999\]"),
         ({}, {"shapes": "7"}, "damaged"),

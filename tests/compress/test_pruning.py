@@ -1,20 +1,23 @@
-"""`prune`, against `torch.nn.utils.prune` and a plain sort."""
+"""`prune`, against `torch.nn.utils.prune`, the definition of LAMP and a plain sort."""
 
 import pytest
 import torch
+import zoo
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils import prune as reference
 
+import wolfling as wf
 from wolfling.compress import prune
+from wolfling.compress.magnitudes import zero_smallest
 
 
 def large(model):
     return {n: p for n, p in model.named_parameters() if p.ndim >= 2 and p.numel() > 1024}
 
 
-def test_it_matches_torchs_global_pruning(build):
+def test_by_magnitude_it_matches_torchs_global_pruning(build):
     model, _ = build()
     holder = nn.ParameterList(p.detach().contiguous().clone() for p in large(model).values())
     names = [str(index) for index in range(len(holder))]
@@ -23,7 +26,39 @@ def test_it_matches_torchs_global_pruning(build):
     )
     masks = {key: getattr(holder, f"{n}_mask") for key, n in zip(large(model), names, strict=True)}
     expected = {name: p * masks.get(name, 1) for name, p in model.named_parameters()}
-    torch.testing.assert_close(dict(prune(model, 0.9).named_parameters()), expected, rtol=0, atol=0)
+    zero_smallest(list(large(model).values()), 0.9, "magnitude")
+    torch.testing.assert_close(dict(model.named_parameters()), expected, rtol=0, atol=0)
+
+
+@zoo.every_model
+def test_the_weights_of_least_lamp_score_go(name):
+    model, example = zoo.build(name)
+    pruned = prune(model, 0.8, data=[example])
+    scores = []
+    for weight in large(model).values():
+        squares, order = weight.detach().double().flatten().square().sort()
+        scores.append((squares / squares.flip(0).cumsum(0).flip(0))[order.argsort()])
+    scores = torch.cat(scores)
+    removed = torch.cat([weight.flatten() == 0 for weight in large(pruned).values()])
+    assert removed.sum() == round(0.8 * len(scores))
+    assert scores[removed].max() <= scores[~removed].min() * (1 + 1e-6)
+    assert all(output.isfinite().all() for output in zoo.run(pruned, example))
+
+
+@pytest.mark.parametrize("scale", [2.0**-60, 2.0**-10, 2.0**70])
+def test_a_tensors_scale_does_not_sway_what_it_loses(scale):
+    model, _ = zoo.build("lstm")
+    expected = [weight == 0 for weight in prune(model, 0.8).parameters()]
+    model.table.weight.data *= scale
+    assert all(map(torch.equal, expected, [w == 0 for w in prune(model, 0.8).parameters()]))
+
+
+def test_zeros_go_first_so_a_sparse_model_stays_as_it_is():
+    model, _ = zoo.build("lora")
+    model[0].lora_B.weight.data.zero_()
+    sparse = prune(model, 0.9)
+    for level in (0.5, 0.9):
+        torch.testing.assert_close(prune(sparse, level).state_dict(), sparse.state_dict())
 
 
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
@@ -36,28 +71,62 @@ def test_exactly_the_smallest_go_despite_ties_and_mixed_types(rows, sparsity, dt
     tensors = [
         torch.tensor([row], dtype=dtype) / 3 for row, dtype in zip(rows, dtypes, strict=False)
     ]
-    before, after = (
-        torch.cat([p.double().flatten() for p in model])
-        for model in (tensors, prune(nn.ParameterList(tensors), sparsity, min_size=0))
-    )
+    before = torch.cat([p.double().flatten() for p in tensors])
+    by_lamp = prune(nn.ParameterList(tensors), sparsity, min_size=0)
+    zeros = max(round(sparsity * len(before)), (before == 0).sum())
+    assert sum((p == 0).sum() for p in by_lamp) == zeros
+    zero_smallest(tensors, sparsity, "magnitude")
+    after = torch.cat([p.double().flatten() for p in tensors])
     expected = before.clone()
     expected[before.abs().argsort(stable=True)[: round(sparsity * len(before))]] = 0
     assert torch.equal(after, expected)
 
 
-def test_filters_match_torchs_structured_pruning_and_spare_the_output_layer():
-    model = nn.Sequential(nn.Conv2d(8, 20, 3), nn.Flatten(), nn.Linear(60, 40), nn.Linear(40, 30))
+def test_by_filter_the_channels_that_are_read_least_go():
+    model = nn.Sequential(nn.Conv2d(8, 20, 3), nn.Flatten(), nn.Linear(20 * 3, 30))
+    model[0].weight.data = nn.functional.normalize(model[0].weight.data, dim=(1, 2, 3))
+    weakest = model[2].weight.view(30, 20, 3).norm(dim=(0, 2)).argsort()[:15]
     pruned = prune(model, 0.75, by="filter")
-    for layer in (model[0], model[2]):
-        reference.remove(reference.ln_structured(layer, "weight", 0.75, n=2, dim=0), "weight")
+    model[0].weight.data[weakest] = 0
+    model[2].weight.data.view(30, 20, 3)[:, weakest] = 0
     torch.testing.assert_close(pruned.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
-def test_every_layer_keeps_a_filter_and_a_tied_embedding_keeps_its_tokens():
-    model = nn.Sequential(nn.Embedding(40, 40), *(nn.Linear(40, 40) for _ in range(3)))
-    model[1].weight = model[0].weight
-    rows = [int(layer.weight.any(1).sum()) for layer in prune(model, 1, by="filter")]
-    assert rows == [40, 40, 1, 40]
+def test_by_filter_outputs_keep_every_row_and_each_group_keeps_a_channel():
+    pruned = prune(zoo.build("two_heads")[0], 1, by="filter")
+    layers = pruned.classes, pruned.boxes, pruned.body[0], pruned.body[2]
+    assert [int(layer.weight.any(1).sum()) for layer in layers] == [20, 24, 1, 1]
+
+
+@zoo.every_model
+def test_by_filter_finds_the_same_channels_with_or_without_data(name):
+    model, example = zoo.build(name)
+    found = wf.channels(model, example)
+    expected = prune(model, 0.5, by=found, data=[example])
+    by_data = prune(model, 0.5, by="filter", data=iter([example]))
+    torch.testing.assert_close(by_data.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    inferred, given = (wf.sparse_groups(model, 0.5, by=by) for by in ("filter", found))
+    assert [set(group["params"]) for group in inferred] == [set(g["params"]) for g in given]
+
+
+def test_by_filter_an_input_that_cannot_be_inferred_is_asked_for():
+    class Pair(nn.Sequential):
+        def forward(self, first, second):
+            return super().forward(first * second)
+
+    model = Pair(nn.Linear(40, 40), nn.Linear(40, 40))
+    with pytest.raises(ValueError, match=r"Pass by=wf.channels\(model, example\)"):
+        prune(model, 0.5, by="filter")
+
+
+def test_by_filter_a_group_that_touches_an_excluded_layer_stays_whole():
+    pruned = prune(zoo.build("two_heads")[0], 0.5, by="filter", exclude="boxes")
+    assert [int(pruned.body[i].weight.any(1).sum()) for i in (0, 2)] == [32, 64]
+
+
+def test_the_channels_of_another_model_are_refused():
+    with pytest.raises(ValueError, match="another model's"):
+        prune(zoo.build("frozen")[0], 0.5, by=wf.channels(*zoo.build("two_heads")))
 
 
 def test_excluded_layers_and_parameters_stay_whole():
@@ -72,9 +141,9 @@ def test_excluded_layers_and_parameters_stay_whole():
         ({"sparsity": 95}, r"sparsity must be a number in \[0, 1\]"),
         ({"sparsity": float("nan")}, "sparsity must be"),
         ({"by": "channel"}, "by must be one of 'weight', 'filter'"),
-        ({"by": "filter"}, "no hidden dense or convolutional weight"),
+        ({"by": "filter"}, "no group of hidden channels"),
         ({"min_size": 1600}, "Lower min_size"),
-        ({"exclude": ["weight"]}, "own layers and parameters"),
+        ({"exclude": ["wait"]}, "matches no parameter"),
         ({"exclude": [nn.Linear(2, 2)]}, "own layers and parameters"),
     ],
 )

@@ -10,7 +10,18 @@ from support import python
 
 ROOT = Path(__file__).parents[2]
 LAYERS = [
-    *("_compat", "files", "ranges", "selection", "linalg", "jit", "ops", "rules", "sets"),
+    *(
+        "_compat",
+        "files",
+        "ranges",
+        "selection",
+        "coupling",
+        "linalg",
+        "jit",
+        "ops",
+        "rules",
+        "sets",
+    ),
     *("methods", "engine", "optim", "compress", "inference", "lab"),
 ]
 

@@ -1,59 +1,141 @@
-"""The copy that compression works on, and its BatchNorm statistics."""
+"""The copy that compression works on, which must not lead back to the original.
 
+`copy.deepcopy` shares functions. So a compiled `forward`, a lambda or a hook that holds a layer
+would go on running the original's weights. Such functions are rebuilt around the copy.
+"""
+
+import contextlib
 import copy
-from collections.abc import Iterable, Mapping
-from typing import Any
+import dis
+import weakref
+from collections.abc import Iterable, Iterator
+from functools import partial
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any, TypeVar
 
-import torch
-from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch import Tensor, nn
+
+Model = TypeVar("Model", bound=nn.Module)
 
 
-def working_copy(model: nn.Module, names: Iterable[str]) -> nn.Module:
-    """Copy a model, with its ties, after checking that the named weights are finite."""
-    for name in names:
-        if not torch.stack(model.get_parameter(name).detach().aminmax()).isfinite().all():
-            raise ValueError(f"{name} holds NaN or infinite entries, so it cannot be compressed.")
-    return copy.deepcopy(model)
+def working_copy(model: Model) -> Model:
+    """Copy a model with its ties.
 
-
-@torch.no_grad()
-def recompute_batch_norm(model: nn.Module, data: Iterable[Any]) -> None:
-    """Replace each BatchNorm layer's running statistics by their means over the batches.
-
-    Unlike `torch.optim.swa_utils.update_bn`, this keeps dropout off, as it is at inference,
-    and a layer that no batch reaches keeps its statistics.
-
-    Args:
-        data: Batches. Each is the input, a sequence that starts with it, or keyword arguments.
+    Raises:
+        ValueError: The copy would still use the original's layers or weights.
     """
-    layers = (layer for layer in model.modules() if isinstance(layer, _BatchNorm))
-    momenta = {layer: layer.momentum for layer in layers if layer.track_running_stats}
-    if not momenta:
-        return
-    if isinstance(data, torch.Tensor):
-        raise TypeError("data must be batches, such as a DataLoader or inputs.split(100).")
-    modes = {layer: layer.training for layer in model.modules()}
-    device = next(model.parameters()).device
-    model.eval()
-    for layer in momenta:
-        layer.train()
-        layer.momentum = None  # A plain mean, in which the first batch replaces the old value.
-        layer.get_buffer("num_batches_tracked").zero_()
-    count = 0
-    for batch in data:
-        if isinstance(batch, Mapping):
-            model(**{key: _to(device, value) for key, value in batch.items()})
-        else:
-            model(_to(device, batch[0] if isinstance(batch, list | tuple) else batch))
-        count += 1
-    if not count:
-        raise ValueError("data holds no batches, so BatchNorm statistics cannot be recomputed.")
-    for layer, momentum in momenta.items():
-        layer.momentum = momentum
-    for module, training in modes.items():
-        module.training = training
+    own = {id(part) for part in (*model.modules(), *model.parameters(), *model.buffers())}
+    # deepcopy refuses a tensor that has a history, such as a stored activation.
+    seeds: dict[int, Any] = {
+        id(tensor): tensor.detach().clone() for _, tensor in loose_tensors(model) if tensor.grad_fn
+    }
+    duplicate = copy.deepcopy(model, dict(seeds))
+    if not _holds(duplicate, own):
+        return duplicate
+    shared = [f for f in _walk(duplicate, own) if isinstance(f, FunctionType) and _holds(f, own)]
+    memo = seeds | {id(function): _blank(function) for function in shared}
+    duplicate = copy.deepcopy(model, memo)
+    for function in shared:
+        _fill(memo[id(function)], function, own, memo)
+    for path, layer in duplicate.named_modules():
+        for name, value in vars(layer).items():
+            if name != "_modules" and _holds(value, own, stop=set(map(id, duplicate.modules()))):
+                raise ValueError(
+                    f"{f'{path}.{name}'.lstrip('.')} reaches the model through a global name or a "
+                    "reference that cannot be copied, so a copy would run the original's weights. "
+                    "Remove it while you compress the model, and set it on the result."
+                )
+    return duplicate
 
 
-def _to(device: torch.device, value: Any) -> Any:
-    return value.to(device) if isinstance(value, torch.Tensor) else value
+def loose_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Find the tensors other than parameters that layers hold, directly or in a container."""
+    for path, layer in model.named_modules():
+        for name, value in [*vars(layer).items(), *layer.named_buffers(recurse=False)]:
+            is_container = isinstance(value, list | tuple | dict) and name != "_buffers"
+            for part in _references(value) if is_container else [value]:
+                if isinstance(part, Tensor) and not isinstance(part, nn.Parameter):
+                    yield f"{path}.{name}".lstrip("."), part
+
+
+def _blank(function: FunctionType) -> FunctionType:
+    cells = tuple(CellType() for _ in function.__closure__ or ())
+    return FunctionType(function.__code__, function.__globals__, function.__name__, None, cells)
+
+
+def _fill(new: FunctionType, old: FunctionType, own: set[int], memo: dict[int, Any]) -> None:
+    """Give a function what another one holds, with the copy's parts for the original's."""
+
+    def moved(value: Any) -> Any:
+        return copy.deepcopy(value, memo) if _holds(value, own) else value
+
+    for target, source in zip(new.__closure__ or (), old.__closure__ or (), strict=True):
+        for value in _references(source):
+            target.cell_contents = moved(value)
+    new.__defaults__, new.__kwdefaults__ = moved(old.__defaults__), moved(old.__kwdefaults__)
+    vars(new).update({name: moved(value) for name, value in vars(old).items()})
+
+
+def _holds(value: Any, own: set[int], stop: Iterable[int] = ()) -> bool:
+    return any(id(part) in own for part in _walk(value, own.union(stop) if stop else own))
+
+
+def _walk(root: Any, stop: set[int]) -> Iterator[Any]:
+    """Yield all that can be reached from an object without going through those in `stop`."""
+    seen, pending = {id(root): root}, [root]
+    while pending:
+        yield (value := pending.pop())
+        for part in () if id(value) in stop else _references(value):
+            if id(part) not in seen:
+                seen[id(part)] = part
+                pending.append(part)
+
+
+def _references(value: Any) -> list[Any]:
+    match value:
+        case dict():
+            return list(value.values())
+        case list() | tuple() | set():
+            return list(value)
+        case type() | ModuleType() | Tensor():
+            return []
+        case FunctionType():
+            held = value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)
+            return [*held, *_globals_used(value)]
+        case CellType():
+            with contextlib.suppress(ValueError):
+                return [value.cell_contents]
+            return []
+        case MethodType():
+            return [value.__self__, value.__func__]
+        case BuiltinMethodType():
+            return [value.__self__]
+        case partial():
+            return [value.func, value.args, value.keywords]
+        case weakref.ref():
+            return [value()]
+    return [getattr(value, "__dict__", None)]
+
+
+def _globals_used(function: FunctionType) -> Iterator[Any]:
+    """Yield the globals that may be parts of a model, without straying into other libraries."""
+    for value in map(function.__globals__.get, _global_names(function.__code__)):
+        if isinstance(value, FunctionType):
+            if value.__globals__ is function.__globals__ or hasattr(value, "__wrapped__"):
+                yield value
+        elif isinstance(value, nn.Module | Tensor | MethodType | partial | list | tuple | dict):
+            yield value
+
+
+def _global_names(code: CodeType) -> Iterator[str]:
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _global_names(inner)

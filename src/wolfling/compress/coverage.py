@@ -1,75 +1,95 @@
-"""Which of a model's weights are compressed."""
+"""Which of a model's weights are compressed, and the refusal of those that cannot be."""
 
-from collections.abc import Iterable
-from typing import Literal, get_args
+from collections.abc import Mapping
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from wolfling.ranges import check_choice
-from wolfling.sets import KSupport
+from wolfling.compress.copies import loose_tensors
+from wolfling.ranges import NON_NEGATIVE
+from wolfling.selection import MIN_SIZE, Excluded, excluded, is_covered
 
-MIN_SIZE = KSupport.min_size
-
-Unit = Literal["weight", "filter"]
-Excluded = Iterable[nn.Module | nn.Parameter]
-
-_FILTER_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_HOOKED = {
+    "_v": "torch.nn.utils.remove_weight_norm",
+    "_g": "torch.nn.utils.remove_weight_norm",
+    "_orig": "torch.nn.utils.prune.remove or torch.nn.utils.remove_spectral_norm",
+}
+"""The suffixes of the parameters from which torch's hooks compute a weight, with the remedies."""
 
 
 def covered(
-    model: nn.Module, by: Unit = "weight", min_size: int = MIN_SIZE, exclude: Excluded = ()
+    model: nn.Module, *, min_size: int = MIN_SIZE, exclude: Excluded = ()
 ) -> dict[str, nn.Parameter]:
-    """Return the weights to compress by name, a tied weight once.
-
-    They are those that the sets cover. By filter, only the weights of hidden dense and
-    convolutional layers count.
-    """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}.")
-    check_choice("by", by, get_args(Unit))
-    candidates = _hidden_filters(model) if by == "filter" else set(model.parameters())
-    candidates -= _spared(model, exclude)
-    ball = KSupport(1, min_size=min_size)
+    """Return the weights to compress by name, a tied weight once."""
+    check_model(model)
+    NON_NEGATIVE.check("min_size", min_size)
+    spared = excluded(exclude, model=model)
     weights = {
         name: weight
         for name, weight in model.named_parameters()
-        if weight in candidates and weight.is_floating_point() and ball.covers(weight)
+        if weight not in spared and is_covered(weight, min_size)
     }
     if not weights:
-        kind = "hidden dense or convolutional weight" if by == "filter" else "weight matrix"
         raise ValueError(
-            f"Nothing to compress: no {kind} that is not excluded has over {min_size:,} entries. "
-            "Lower min_size to cover smaller ones."
+            f"Nothing to compress: no weight matrix that is not excluded has over {min_size:,} "
+            "entries. Lower min_size to cover smaller ones."
         )
-    for name in weights:
-        holder = model.get_submodule(name.rpartition(".")[0])
-        if parametrize.is_parametrized(holder) or "parametrizations" in name.split("."):
-            raise ValueError(
-                f"{name} belongs to a parametrized layer. Exclude the layer, or first call "
-                "torch.nn.utils.parametrize.remove_parametrizations on it."
-            )
+    check_direct(model, weights)
     return weights
 
 
-def _spared(model: nn.Module, exclude: Excluded) -> set[nn.Parameter]:
-    """Return the parameters of the excluded parts, which must be the model's own."""
-    parts = {id(part) for part in (*model.modules(), *model.parameters())}
-    spared: set[nn.Parameter] = set()
-    for part in [exclude] if isinstance(exclude, nn.Module | nn.Parameter | str) else exclude:
-        if id(part) not in parts:
+def check_model(model: nn.Module) -> None:
+    """Refuse what is not a module, and a module whose weights do not exist yet."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}.")
+    for name, weight in model.named_parameters():
+        if nn.parameter.is_lazy(weight):
+            raise ValueError(f"{name} belongs to a lazy layer. Run the model once first.")
+        if weight.is_meta:
+            raise ValueError(f"{name} is on the meta device. Give the model real weights first.")
+
+
+def check_direct(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Refuse a parameter that its layer only derives a weight from, or that has an alias."""
+    for name in weights:
+        path, _, key = name.rpartition(".")
+        layer, remedy = model.get_submodule(path), None
+        if parametrize.is_parametrized(layer) or "parametrizations" in name.split("."):
+            remedy = "torch.nn.utils.parametrize.remove_parametrizations"
+        for suffix, function in _HOOKED.items():
+            if key.endswith(suffix) and torch.is_tensor(vars(layer).get(key[: -len(suffix)])):
+                remedy = function
+        if remedy:
             raise ValueError(
-                f"exclude takes this model's own layers and parameters, but holds another "
-                f"{type(part).__name__}."
+                f"{name} belongs to a layer that computes its weight. Exclude the layer, or "
+                f"first call {remedy} on it."
             )
-        spared.update(part.parameters() if isinstance(part, nn.Module) else [part])
-    return spared
+    spans = {name: (w.device, w.data_ptr(), w.nbytes) for name, w in weights.items()}
+    for alias, tensor in loose_tensors(model):
+        address = tensor.data_ptr() if tensor.layout == torch.strided else 0
+        for name, (device, start, size) in spans.items():
+            if start <= address < start + size and tensor.device == device:
+                raise ValueError(
+                    f"{alias} shares its memory with {name}, which a copy would not. Exclude "
+                    f"{name}, or let the model read that parameter itself."
+                )
 
 
-def _hidden_filters(model: nn.Module) -> set[nn.Parameter]:
-    """Leave out the last layer and tied embeddings, where a row is a class or a token."""
-    layers = [layer for layer in model.modules() if isinstance(layer, _FILTER_LAYERS)]
-    tables = [layer for layer in model.modules() if isinstance(layer, nn.Embedding)]
-    return {weight for layer in layers[:-1] for weight in layer.parameters()} - {
-        weight for layer in (*layers[-1:], *tables) for weight in layer.parameters()
-    }
+def check_finite(weights: Mapping[str, Tensor]) -> None:
+    for name, weight in weights.items():
+        if not torch.stack(weight.detach().aminmax()).isfinite().all():
+            raise ValueError(f"{name} holds NaN or infinite entries, so it cannot be compressed.")
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Return the parameters and the buffers."""
+    return dict((*model.named_parameters(), *model.named_buffers()))
+
+
+def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Return the parameters and the buffers that are saved, a tied one under its first name."""
+    unique: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        unique.setdefault(id(tensor), (name, tensor))
+    return dict(unique.values())

@@ -6,11 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wolfling.compress.copies import recompute_batch_norm, working_copy
-from wolfling.compress.coverage import MIN_SIZE, Excluded, covered
-from wolfling.compress.layers import Factors, install
+from wolfling.compress.batch_norm import settle_statistics
+from wolfling.compress.copies import working_copy
+from wolfling.compress.coverage import check_finite, covered
+from wolfling.compress.examples import examples_in
+from wolfling.compress.layers import Factors, split, splittable
 from wolfling.linalg import singular_vectors, squared_singular_values
 from wolfling.ranges import FRACTION
+from wolfling.selection import MIN_SIZE, Excluded
 
 
 def factorize(
@@ -24,21 +27,25 @@ def factorize(
 ) -> nn.Module:
     """Return a copy of the model with its weights replaced by their truncated SVDs.
 
-    A kernel is a matrix of shape (out, rest). A weight is factorized only if its two factors
-    are smaller than it. Dense, convolutional and embedding layers become two thin layers. Other
-    layers, such as an LSTM, hold the factors and multiply them in each call. Ties are kept.
+    A dense, convolutional or embedding layer becomes two thin layers, if they are smaller than it.
+    A kernel is a matrix of shape (out, rest). Ties and hooks are kept. Layers that cannot be split
+    stay whole: recurrent layers, `nn.MultiheadAttention`, grouped and transposed convolutions,
+    and subclasses with code of their own.
 
     Args:
         model: Any module. It is left as it is.
         rank: The rank of every weight. Give this or `budget`.
         budget: The share of all the model's parameters that may remain, such as 0.1. Each goes
             where it keeps the largest share of a weight's squared norm.
-        data: Batches of training data, on which BatchNorm statistics are recomputed.
+        data: Batches of training data, on which BatchNorm's statistics are recomputed.
         min_size: Tensors with no more entries than this, or under two dimensions, stay whole.
-        exclude: Layers or parameters of the model that stay whole too.
+        exclude: What stays whole too: names, glob patterns, layer classes, layers or parameters.
+
+    Raises:
+        ValueError: The input of a BatchNorm layer changes, and there is no `data`.
 
     Example:
-        >>> thin = factorize(nn.Linear(200, 100), rank=8)
+        >>> thin = wf.factorize(nn.Linear(200, 100), rank=8)
         >>> [tuple(layer.weight.shape) for layer in thin]
         [(8, 200), (100, 8)]
     """
@@ -46,19 +53,30 @@ def factorize(
         raise ValueError("Give either rank or budget, as in rank=16 or budget=0.1.")
     if rank is not None and not (isinstance(rank, int) and rank >= 1):
         raise ValueError(f"rank must be a whole number of at least 1, not {rank!r}.")
-    weights = covered(model, min_size=min_size, exclude=exclude)
+    examples = None if data is None else examples_in(data)
+    check_finite(weights := factorizable(model, min_size, exclude))
     room = 0 if budget is None else room_for_factors(model, weights, budget)
-    thin = working_copy(model, weights)
+    thin = working_copy(model)
     ranks = dict.fromkeys(weights, rank) if rank else _share_out(weights, room)
-    factors = {
+    factors: dict[Tensor, Factors] = {
         thin.get_parameter(name): _truncate(weight, ranks[name])
         for name, weight in weights.items()
         if ranks[name] * cost_per_rank(weight) < weight.numel()
     }
-    thin = install(thin, factors)
-    if data is not None:
-        recompute_batch_norm(thin, data)
+    split(thin, factors)
+    settle_statistics(model, thin, examples)
     return thin
+
+
+def factorizable(model: nn.Module, min_size: int, exclude: Excluded) -> dict[str, nn.Parameter]:
+    """Return the covered weights whose layers can be split."""
+    weights, candidates = covered(model, min_size=min_size, exclude=exclude), splittable(model)
+    if candidates.isdisjoint(weights.values()):
+        raise ValueError(
+            f"Nothing to factorize: {next(iter(weights))} and the other covered weights are not "
+            "those of plain dense, convolutional or embedding layers. Use prune for them."
+        )
+    return {name: weight for name, weight in weights.items() if weight in candidates}
 
 
 def cost_per_rank(weight: Tensor) -> int:
@@ -75,7 +93,8 @@ def room_for_factors(model: nn.Module, weights: Mapping[str, Tensor], budget: fl
     if budget * total < least:
         raise ValueError(
             f"budget={budget:g} is too small: at rank 1 the model still has {least:,} of its "
-            f"{total:,} parameters ({least / total:.2%})."
+            f"{total:,} parameters ({least / total:.2%}), of which {rest:,} are in tensors that "
+            "are small, excluded or in layers that cannot be split."
         )
     return int(budget * total) - rest
 

@@ -7,25 +7,30 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from wolfling.compress.coverage import MIN_SIZE, Excluded, Unit, covered
-from wolfling.compress.factorization import cost_per_rank, room_for_factors
+from wolfling.compress.coverage import covered
+from wolfling.compress.factorization import cost_per_rank, factorizable, room_for_factors
+from wolfling.compress.structured.choosing import By, covered_channels, is_by_weight
 from wolfling.ranges import BELOW_ONE, NON_NEGATIVE
+from wolfling.selection import MIN_SIZE, Excluded
 from wolfling.sets import ConvexSet, GroupKSupport, KSupport, SpectralKSupport
 
 Groups = list[dict[str, Any]]
 
 # Trained weights are a blend of vertices, so a vertex may take only part of what is to remain.
-_VERTEX_SHARE = {"weight": 0.2, "filter": 0.3}
+_VERTEX_SHARE, _FILTER_VERTEX_SHARE = 0.2, 0.3
+
+# A ball holds its weights back, so they take this multiple of the optimizer's rate.
+_SPARSE_RATE, _LOW_RANK_RATE = 8, 10
 
 
 def sparse_groups(
     model: nn.Module,
     sparsity: float,
     *,
-    by: Unit = "weight",
-    lr: float = 4e-2,
+    by: By = "weight",
+    lr: float | None = None,
     scale: float = 3,
     ramp: int = 100,
     min_size: int = MIN_SIZE,
@@ -34,43 +39,50 @@ def sparse_groups(
     """Return parameter groups that prepare a model for `prune(model, sparsity)`.
 
     Each covered weight gets a `KSupport` ball whose k grows as the square root of its size, so
-    that small layers stay denser; by filter, a `GroupKSupport` ball. The other parameters are
-    free, and take the optimizer's own `lr`.
+    that small layers stay denser. By channel, each layer that makes a group's channels gets a
+    `GroupKSupport` ball. The other parameters are free, and take the optimizer's own `lr`.
 
     Args:
         model: The model to be trained.
         sparsity: The most that will be pruned.
-        lr: The rate of the constrained weights. The default is for Adam, from scratch.
+        by: As it will be given to `prune`.
+        lr: The rate of the constrained weights. By default it is 8 times the optimizer's.
         scale: Each ball's radius over its weight's L2 norm. The default is for a fresh model.
         ramp: The steps over which each ball tightens from the weight's own norm.
-        by, min_size, exclude: As they will be given to `prune`.
+        min_size: As it will be given to `prune`.
+        exclude: As it will be given to `prune`.
 
     Example:
-        >>> import wolfling as wf
         >>> model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10))
         >>> optimizer = wf.Adam(wf.sparse_groups(model, 0.95), lr=5e-3)
+        >>> [group["lr"] for group in optimizer.param_groups]
+        [0.04, 0.04, 0.005]
     """
-    weights = covered(model, by, min_size, exclude).values()
-    share = _VERTEX_SHARE[by] * (1 - BELOW_ONE.check("sparsity", sparsity))
+    kept = 1 - BELOW_ONE.check("sparsity", sparsity)
     options: dict[str, Any] = {"scale": scale, "ramp": ramp, "min_size": min_size}
-    balls: dict[nn.Parameter, ConvexSet]
-    if by == "filter":
-        balls = dict.fromkeys(weights, GroupKSupport(share, **options))
-    else:
+    balls: dict[Tensor, ConvexSet]
+    if is_by_weight(by):
+        weights = covered(model, min_size=min_size, exclude=exclude).values()
         sizes = [weight.numel() for weight in weights]
-        factor = share * sum(sizes) / sum(map(math.sqrt, sizes))
+        factor = _VERTEX_SHARE * kept * sum(sizes) / sum(map(math.sqrt, sizes))
         balls = {
             weight: KSupport(min(1, factor / math.sqrt(size)), **options)
             for weight, size in zip(weights, sizes, strict=True)
         }
-    return _groups(model, balls, lr)
+    else:
+        found, matrices = covered_channels(model, by, None, min_size, exclude)
+        ball = GroupKSupport(_FILTER_VERTEX_SHARE * kept, **options)
+        spans = (span for group in found for span in group.spans if span.tensor in matrices)
+        makers = (matrices[span.tensor] for span in spans if span.axis == 0 and not span.reads)
+        balls = dict.fromkeys(filter(ball.covers, makers), ball)
+    return _groups(model, balls, lr, _SPARSE_RATE)
 
 
 def low_rank_groups(
     model: nn.Module,
     budget: float,
     *,
-    lr: float = 1e-2,
+    lr: float | None = None,
     scale: float = 1,
     ramp: int = 100,
     min_size: int = MIN_SIZE,
@@ -78,37 +90,49 @@ def low_rank_groups(
 ) -> Groups:
     """Return parameter groups that prepare a model for `factorize(model, budget=budget)`.
 
-    Each covered weight gets a `SpectralKSupport` ball of the one rank that the budget affords
-    them all. Weights too narrow to gain from that rank are free, like the other parameters.
+    Each weight that `factorize` can split gets a `SpectralKSupport` ball of the one rank that the
+    budget affords them all. Weights too narrow to gain from that rank are free, like the other
+    parameters.
 
     Args:
         model: The model to be trained.
         budget: The least share of the model's parameters that will remain.
-        lr, scale, ramp: As in `sparse_groups`.
-        min_size, exclude: As they will be given to `factorize`.
+        lr: The rate of the constrained weights. By default it is 10 times the optimizer's.
+        scale: Each ball's radius over its weight's L2 norm.
+        ramp: The steps over which each ball tightens from the weight's own norm.
+        min_size: As it will be given to `factorize`.
+        exclude: As it will be given to `factorize`.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10))
+        >>> optimizer = wf.Adam(wf.low_rank_groups(model, budget=0.2), lr=1e-3)
+        >>> optimizer.param_groups[0]["lr"]
+        0.01
     """
-    weights = covered(model, min_size=min_size, exclude=exclude)
+    weights = factorizable(model, min_size, exclude)
     room = room_for_factors(model, weights, budget)
     wide = sorted(weights.values(), key=lambda weight: weight.numel() / cost_per_rank(weight))
     rank = max(1, room // sum(map(cost_per_rank, wide)))
     while len(wide) > 1 and rank * cost_per_rank(wide[0]) >= wide[0].numel():
         room -= wide.pop(0).numel()
         rank = max(1, room // sum(map(cost_per_rank, wide)))
-    balls = {
+    balls: dict[Tensor, ConvexSet] = {
         weight: SpectralKSupport(
             rank / min(weight.flatten(1).shape), scale=scale, ramp=ramp, min_size=min_size
         )
         for weight in wide
     }
-    return _groups(model, balls, lr)
+    return _groups(model, balls, lr, _LOW_RANK_RATE)
 
 
-def _groups(model: nn.Module, balls: Mapping[nn.Parameter, ConvexSet], lr: float) -> Groups:
+def _groups(
+    model: nn.Module, balls: Mapping[Tensor, ConvexSet], lr: float | None, multiple: float
+) -> Groups:
     """Gather the parameters that share a ball, and then the free ones."""
-    lr = NON_NEGATIVE.check("lr", lr)
-    members: dict[ConvexSet, list[nn.Parameter]] = {}
+    rate = {"lr_multiple": multiple} if lr is None else {"lr": NON_NEGATIVE.check("lr", lr)}
+    members: dict[ConvexSet, list[Tensor]] = {}
     for weight, ball in balls.items():
         members.setdefault(ball, []).append(weight)
-    groups: Groups = [{"params": ps, "constraint": ball, "lr": lr} for ball, ps in members.items()]
+    groups: Groups = [{"params": ps, "constraint": ball, **rate} for ball, ps in members.items()]
     free = [parameter for parameter in model.parameters() if parameter not in balls]
     return [*groups, {"params": free}] if free else groups

@@ -1,11 +1,12 @@
-"""Put a weight's two factors in its place in a model."""
+"""Two thin layers in the place of one, and the layers that can be split so."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
+
+_KINDS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Embedding)
 
 
 class Factors(NamedTuple):
@@ -16,78 +17,98 @@ class Factors(NamedTuple):
 
 
 class Expand(nn.Module):
-    """Multiply rows of the left factor by the right one."""
+    """A dense layer whose weight has the shape (in, out)."""
 
-    def __init__(self, right: nn.Parameter) -> None:
+    def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None = None) -> None:
         super().__init__()
-        self.weight = right
+        self.weight, self.bias = weight, bias
 
     def forward(self, rows: Tensor) -> Tensor:
-        return _product(rows, self.weight)
+        return nn.functional.linear(rows, self.weight.T, self.bias)
 
 
 class ThinLayers(nn.Sequential):
     """Two thin layers in place of one.
 
-    It answers for the old layer's `weight` and `bias`, which some parents read directly
-    (`nn.TransformerEncoderLayer` does at inference).
+    It answers for the old layer's `weight` and `bias`, which some parents read directly.
     """
 
     @property
     def weight(self) -> Tensor:
         first, second = (layer.get_parameter("weight") for layer in self)
-        return _product(first, second) if isinstance(self[1], Expand) else _product(second, first)
+        left, right = (first, second) if isinstance(self[1], Expand) else (second, first)
+        return torch.tensordot(left.flatten(1), right, dims=1)
 
     @property
     def bias(self) -> Tensor | None:
         return getattr(self[1], "bias", None)
 
 
-def install(model: nn.Module, factors: Mapping[nn.Parameter, Factors]) -> nn.Module:
-    """Replace each weight wherever the model holds it. The result may be a new root."""
-    replacements: dict[nn.Module, nn.Module] = {}
+def splittable(model: nn.Module) -> set[Tensor]:
+    """Return the weights of which every holder can become two layers."""
+    # Attention multiplies by its output layer's weight, and never calls that layer.
+    uncalled = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
+    held: dict[Tensor, bool] = {}
+    for layer in model.modules():
+        can_split = layer not in uncalled and _kind(layer) is not None
+        for name, weight in layer.named_parameters(recurse=False, remove_duplicate=False):
+            held[weight] = held.get(weight, True) and can_split and name == "weight"
+    return {weight for weight, can_split in held.items() if can_split}
+
+
+def _kind(layer: Any) -> Any:
+    """Return the class whose work a layer does, unless its own code or an option changes that."""
+    if "forward" in vars(layer) or [*layer.children(), *layer.buffers()]:
+        return None
+    if {name for name, _ in layer.named_parameters()} - {"weight", "bias"}:
+        return None
+    if getattr(layer, "groups", 1) != 1 or getattr(layer, "max_norm", None) is not None:
+        return None
+    if type(layer).__name__ == "Conv1D" and type(layer).__module__.startswith("transformers."):
+        return Expand
+    for kind in _KINDS:
+        if isinstance(layer, kind):
+            own = type(layer).__mro__[: type(layer).__mro__.index(kind)]
+            methods = {name for base in own for name, v in vars(base).items() if callable(v)}
+            return None if methods - {"__init__", "reset_parameters", "extra_repr"} else kind
+    return None
+
+
+def split(model: nn.Module, factors: Mapping[Tensor, Factors]) -> None:
+    """Turn each layer that holds one of these weights into two thin layers, in place.
+
+    The layer stays the same object, so it keeps its hooks, its attributes such as `in_features`,
+    and its place in any plain list through which the model calls it.
+    """
+    layer: Any
     for layer in list(model.modules()):
-        for name, weight in list(layer.named_parameters(recurse=False, remove_duplicate=False)):
-            if weight not in factors:
-                continue
-            if thin := _thin_layers(layer, *factors[weight]):
-                replacements[layer] = thin
-            else:
-                setattr(layer, name, factors[weight].left)
-                expand = Expand(factors[weight].right)
-                parametrize.register_parametrization(layer, name, expand, unsafe=True)
-                layer.get_submodule("parametrizations").train(layer.training)
-    for path, layer in list(model.named_modules(remove_duplicate=False)):
-        if path and layer in replacements:
-            parent, _, name = path.rpartition(".")
-            model.get_submodule(parent).register_module(name, replacements[layer])
-    return replacements.get(model, model)
+        if (weight := dict(layer.named_parameters(recurse=False)).get("weight")) in factors:
+            halves = _halves(layer, *factors[weight])
+            for name in ("weight", "bias"):
+                if hasattr(layer, name):
+                    delattr(layer, name)
+            layer.__class__ = ThinLayers
+            layer.extend(halves).train(layer.training)
+    for layer in model.modules():
+        # Its fused path at inference would multiply the factors out in each call.
+        if isinstance(layer, nn.TransformerEncoderLayer) and any(
+            isinstance(child, ThinLayers) for child in layer.children()
+        ):
+            layer.activation_relu_or_gelu = 0
 
 
-def _thin_layers(layer: Any, left: nn.Parameter, right: nn.Parameter) -> ThinLayers | None:
-    """Split a layer in two, unless a subclass, a hook or an option would make that differ."""
-    kind, rank = type(layer), len(right)
-    if layer._forward_hooks or layer._forward_pre_hooks:
-        return None
-    if kind is nn.Embedding and layer.max_norm is None:
+def _halves(layer: Any, left: nn.Parameter, right: nn.Parameter) -> list[nn.Module]:
+    kind, rank = _kind(layer), len(right)
+    if kind is Expand:
+        return [Expand(left), Expand(right, layer.bias)]
+    if kind is nn.Embedding:
         options = {name: getattr(layer, name) for name in ("padding_idx", "scale_grad_by_freq")}
-        first = nn.Embedding(len(left), rank, **options, sparse=layer.sparse, device="meta")
-        first.weight = left
-        thin = ThinLayers(first, Expand(right))
-    elif kind is nn.Linear or (kind in (nn.Conv1d, nn.Conv2d, nn.Conv3d) and layer.groups == 1):
-        window = ("kernel_size", "stride", "padding", "dilation", "padding_mode")
-        options = {} if kind is nn.Linear else {name: getattr(layer, name) for name in window}
-        first = kind(right.shape[1], rank, **options, bias=False, device="meta")
-        second = kind(rank, len(left), *[1] * bool(options), device="meta")
-        first.weight, second.weight, second.bias = right, left, layer.bias
-        thin = ThinLayers(first, second)
-    else:
-        return None
-    for name, value in vars(layer).items():  # Such as in_features, which callers may read.
-        if not name.startswith("_"):
-            setattr(thin, name, value)
-    return thin.train(layer.training)
-
-
-def _product(left: Tensor, right: Tensor) -> Tensor:
-    return torch.tensordot(left.flatten(1 - right.ndim), right, dims=1)
+        table = nn.Embedding(len(left), rank, **options, sparse=layer.sparse, device="meta")
+        table.weight = left
+        return [table, Expand(right)]
+    window = ("kernel_size", "stride", "padding", "dilation", "padding_mode")
+    options = {} if kind is nn.Linear else {name: getattr(layer, name) for name in window}
+    first = kind(right.shape[1], rank, **options, bias=False, device="meta")
+    second = kind(rank, len(left), *[1] * bool(options), device="meta")
+    first.weight, second.weight, second.bias = right, left, layer.bias
+    return [first, second]

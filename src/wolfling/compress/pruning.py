@@ -1,60 +1,72 @@
-"""Magnitude pruning, of single weights or of whole filters."""
+"""One-shot pruning, of single weights or of whole channels."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from itertools import chain, islice
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-
-from wolfling.compress.copies import recompute_batch_norm, working_copy
-from wolfling.compress.coverage import MIN_SIZE, Excluded, Unit, covered
-from wolfling.compress.magnitudes import zero_smallest as zero_by_score
+from wolfling.compress.batch_norm import settle_statistics
+from wolfling.compress.copies import Model, working_copy
+from wolfling.compress.coverage import check_finite, covered, named_tensors
+from wolfling.compress.examples import examples_in
+from wolfling.compress.magnitudes import zero_smallest
+from wolfling.compress.structured.choosing import By, covered_channels, is_by_weight
 from wolfling.ranges import UNIT
+from wolfling.selection import MIN_SIZE, Excluded
 
 
 def prune(
-    model: nn.Module,
+    model: Model,
     sparsity: float,
     *,
-    by: Unit = "weight",
+    by: By = "weight",
     data: Iterable[Any] | None = None,
     min_size: int = MIN_SIZE,
     exclude: Excluded = (),
-) -> nn.Module:
-    """Return a copy of the model with its smallest weights set to zero.
+) -> Model:
+    """Return a copy of the model with its least important weights set to zero.
 
     The copy has the same layers and shapes, and no masks or hooks.
 
+    By weight, one threshold applies to all covered tensors. It is on the LAMP score (Lee et al.
+    2021, "Layer-adaptive sparsity for the magnitude-based pruning"), which a tensor's scale cannot
+    sway:
+
+        score(w) = w² / Σ v², over the entries v of the same tensor with |v| ≥ |w|
+
+    By channel, each group loses the channels that its readers weigh least, and `shrink` can then
+    remove them. A model's outputs never lose a channel.
+
     Args:
         model: Any module. It is left as it is.
-        sparsity: The share of the covered weights to remove, from 0 to 1.
-        by: `"weight"` applies one threshold on magnitude to all covered tensors together.
-            `"filter"` zeroes that share of each hidden dense or convolutional layer's
-            filters, those of least L2 norm, but keeps at least one and every bias.
-        data: Batches of training data, on which BatchNorm statistics are recomputed.
-        min_size: Tensors with no more entries than this, or under two dimensions, stay whole.
-        exclude: Layers or parameters of the model that stay whole too.
+        sparsity: The share to remove, from 0 to 1: of the covered weights, or of each group's
+            channels.
+        by: `"weight"`, or the result of `channels`. `"filter"` finds the channels itself, on the
+            first batch of `data` or on an input that it infers from the layers.
+        data: Batches of training data, on which BatchNorm's statistics are recomputed. A batch is
+            the input, a sequence that starts with it, or a dict of keyword arguments.
+        min_size: Tensors with no more entries than this, or under two dimensions, stay whole. By
+            channel, so do groups with no more weights than this.
+        exclude: What stays whole too: names, glob patterns, layer classes, layers or parameters.
+
+    Raises:
+        ValueError: The input of a BatchNorm layer changes, and there is no `data`.
 
     Example:
-        >>> pruned = prune(nn.Linear(100, 100), 0.95)
+        >>> pruned = wf.prune(nn.Linear(100, 100), 0.95)
         >>> int(pruned.weight.count_nonzero())
         500
     """
     sparsity = UNIT.check("sparsity", sparsity)
-    names = covered(model, by, min_size, exclude)
-    pruned = working_copy(model, names)
-    zero_smallest([pruned.get_parameter(name) for name in names], sparsity, by)
-    if data is not None:
-        recompute_batch_norm(pruned, data)
+    examples = None if data is None else examples_in(data)
+    if is_by_weight(by):
+        check_finite(weights := covered(model, min_size=min_size, exclude=exclude))
+        pruned = working_copy(model)
+        zero_smallest([pruned.get_parameter(name) for name in weights], sparsity)
+    else:
+        first = list(islice(examples or (), 1))
+        examples = examples and chain(first, examples)
+        found, matrices = covered_channels(model, by, next(iter(first), None), min_size, exclude)
+        check_finite(matrices)
+        found.zero_weakest(named_tensors(pruned := working_copy(model)), sparsity)
+    settle_statistics(model, pruned, examples)
     return pruned
-
-
-@torch.no_grad()
-def zero_smallest(weights: Sequence[Tensor], sparsity: float, by: Unit) -> None:
-    """Prune these tensors in place, as `prune` does."""
-    if by == "weight":
-        zero_by_score(weights, sparsity, "magnitude")
-        return
-    for weight in weights:
-        count = min(round(sparsity * len(weight)), len(weight) - 1)
-        weight[weight.flatten(1).double().norm(dim=1).argsort(stable=True)[:count]] = 0

@@ -56,7 +56,7 @@ def to_sparse(model: Model, example: Any, *, min_sparsity: float | None = None) 
     _check(model, min_sparsity)
     timed = min_sparsity is None
     with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
-        copy = working_copy(model, ()).eval()
+        copy = working_copy(model).eval()
         bake_weights(copy)
         copy.requires_grad_(False)
         run = partial(_call, copy, example)

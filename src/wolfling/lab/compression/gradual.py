@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from wolfling.compress import magnitudes
-from wolfling.compress.coverage import Unit, covered
-from wolfling.compress.pruning import zero_smallest
+from wolfling.compress.coverage import covered
+from wolfling.compress.structured.choosing import By, covered_channels
 
 START, END = 0.1, 0.7
 """The part of the run over which sparsity rises."""
@@ -27,7 +27,7 @@ class GradualPruning(torch.optim.AdamW):
     def __init__(
         self,
         model: nn.Module,
-        by: Unit,
+        by: By,
         sparsity: float,
         steps: int,
         lr: float,
@@ -35,10 +35,15 @@ class GradualPruning(torch.optim.AdamW):
         score: magnitudes.Score = "magnitude",
         weight_decay: float = 0.0,
     ) -> None:
-        plan = {"by": by, "score": score, "sparsity": sparsity, "total": steps, "done": 0}
+        plan = {"score": score, "sparsity": sparsity, "total": steps, "done": 0}
         group = {"params": model.parameters(), **plan}
         super().__init__([group], lr=lr, weight_decay=weight_decay, fused=True)
-        self._weights = [weight for weight in covered(model, by).values() if weight.requires_grad]
+        self._channels, self._named = (
+            (None, dict[str, Tensor](covered(model)))
+            if by == "weight"
+            else covered_channels(model, by)
+        )
+        self._weights = [weight for weight in self._named.values() if weight.requires_grad]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         plan = self.param_groups[0]
@@ -52,8 +57,8 @@ class GradualPruning(torch.optim.AdamW):
         interval = min(INTERVAL, plan["total"] // 20 + 1)
         if progress > 0 and (done == last or (done < last and done % interval == 0)):
             sparsity = plan["sparsity"] * (1 - (1 - min(1, progress)) ** 3)
-            if plan["by"] == "weight":
+            if self._channels is None:
                 magnitudes.zero_smallest(self._weights, sparsity, plan["score"])
             else:
-                zero_smallest(self._weights, sparsity, plan["by"])
+                self._channels.zero_weakest(self._named, sparsity)
         return loss

@@ -1,0 +1,79 @@
+"""Running a model on an example input, without a trace left on either."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Example = Tensor | tuple[Any, ...] | Mapping[str, Any]
+"""A model's input: a tensor, a tuple of arguments or a dict of keyword arguments."""
+
+
+def call(model: nn.Module, example: Example) -> Any:
+    """Run the model on a copy of the example, which is moved to the model's device."""
+    device = next((tensor.device for tensor in model.parameters()), None)
+
+    def copy(value: Any) -> Any:
+        return value.to(device, copy=True) if isinstance(value, Tensor) else value
+
+    if isinstance(example, Mapping):
+        return model(**{key: copy(value) for key, value in example.items()})
+    return model(*map(copy, example)) if isinstance(example, tuple) else model(copy(example))
+
+
+def examples_in(data: Iterable[Any]) -> Iterator[Example]:
+    """Return each batch's input. A batch is that, a sequence that starts with it, or a dict."""
+    if isinstance(data, Tensor | Mapping | str):
+        raise TypeError("data must be batches, such as a DataLoader or inputs.split(100).")
+    return (batch[0] if isinstance(batch, list | tuple) else batch for batch in data)
+
+
+def tensors_in(value: Any, seen: set[int] | None = None) -> Iterator[Tensor]:
+    """Find the tensors in a model's output, or in an operation's arguments.
+
+    An attention cache is left out: only the model itself reads it.
+    """
+    seen = set() if seen is None else seen
+    if isinstance(value, Tensor):
+        yield value
+    elif id(value) not in seen and not type(value).__name__.endswith("Cache"):
+        seen.add(id(value))
+        if isinstance(value, Mapping):
+            parts = list(value.values())
+        elif isinstance(value, list | tuple | set):
+            parts = list(value)
+        elif callable(value):
+            parts = []
+        else:
+            names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
+            parts = [getattr(value, name, None) for name in names]
+        for part in parts:
+            yield from tensors_in(part, seen)
+
+
+@contextmanager
+def probing(model: nn.Module, training: bool = False) -> Iterator[None]:
+    """Run a model eagerly, in one mode, without gradients and with the same random numbers.
+
+    Layers with running statistics stay in evaluation mode. The model's modes and the random
+    generator are restored afterwards.
+    """
+    modes = {layer: layer.training for layer in model.modules()}
+    devices = {p.device for p in model.parameters() if p.device.type == "cuda"}
+    try:
+        for layer in modes:
+            layer.training = training and not hasattr(layer, "running_mean")
+        with (
+            torch.no_grad(),
+            torch.random.fork_rng(devices, device_type="cuda"),
+            torch.compiler.set_stance("force_eager"),
+        ):
+            torch.default_generator.manual_seed(0)
+            for device in devices:
+                torch.cuda.default_generators[device.index].manual_seed(0)
+            yield
+    finally:
+        for layer, mode in modes.items():
+            layer.training = mode
