@@ -56,9 +56,13 @@ class ChannelGroup:
         return [self.part(span, tensors[span.tensor]).flatten(1) for span in spans]
 
     def scores(self, tensors: Tensors) -> Tensor:
-        """Return each channel's share of a reader's squared norm, summed over the readers."""
-        squares = [rows.float().square().sum(1).cpu().double() for rows in self.readers(tensors)]
-        return torch.stack([(part / part.sum()).nan_to_num(0) for part in squares]).sum(0)
+        """Return how strongly each channel is read, times how strongly it is made."""
+        shares: dict[bool, list[Tensor]] = {True: [], False: []}
+        for span in self.spans:
+            if (tensor := tensors.get(span.tensor)) is not None and tensor.ndim >= 2:
+                squares = self.part(span, tensor).flatten(1).float().square().sum(1).cpu().double()
+                shares[span.reads].append((squares / squares.sum()).nan_to_num(1))
+        return torch.stack([torch.stack(part).sum(0) for part in shares.values() if part]).prod(0)
 
     def kept(self, level: float) -> int:
         """Return the width at this level: at least 1, and a multiple of 8 if one is near."""

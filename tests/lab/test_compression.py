@@ -30,7 +30,7 @@ def test_gradual_pruning_follows_its_cubic_and_never_regrows(task, by):
     model, zeros = task.model(), []
 
     def watch(_):
-        zeros.append(model[3].weight == 0)
+        zeros.append(model[3].weight == 0 if by == "weight" else ~model[3].weight.any(1))
 
     long = replace(task, model=lambda: model, epochs=20)
     train(long, lambda _: GradualPruning(model, by, 0.8, 100, 1e-2), after_step=watch)
