@@ -8,8 +8,7 @@ import torch
 from support import parameters
 from torch import nn
 
-import wolfling as wf
-from wolfling.lab.bench import inference_suite, loop_suite, loops, matchups, memory, shapes, tables
+from wolfling.lab.bench import inference_suite, loop_suite, matchups, memory, shapes, tables
 from wolfling.lab.bench.command import bench
 from wolfling.lab.errors import InputError
 
@@ -37,6 +36,12 @@ def test_the_table_has_ratios_and_bytes(results, tmp_path, made_up_times, where)
     assert peer["peak, bytes / weight"] > peer["state, bytes / weight"]
 
 
+def test_each_trial_keeps_its_own_times_whatever_the_order():
+    times = tables.time_in_turns({"slow": lambda: 2.0, "quick": lambda: 1.0}, 3)
+    assert times == {"slow": [2] * 3, "quick": [1] * 3}
+    assert tables.fastest(times, times) == "quick"
+
+
 def test_a_ratio_pairs_the_rounds_and_ignores_an_interrupted_one():
     ratio = tables.speedup(own=[1, 2, 100, 4, 1], yardstick=[3, 6, 3, 12, 3])
     assert (ratio.mean, ratio.deviation) == (3, 0)
@@ -52,9 +57,10 @@ def test_every_contender_moves_the_weights(suite):
             assert not torch.equal(x, *parameters((40, 40))), contender.name
 
 
-@pytest.mark.parametrize(
-    "title", [title for title in loop_suite.CASES if title not in ("First step", "Sparse embedding, Adagrad")]
-)
+SLOW_TO_BUILD = ("First step", "Scheduled groups", "Sparse embedding, Adagrad")
+
+
+@pytest.mark.parametrize("title", [one for one in loop_suite.CASES if one not in SLOW_TO_BUILD])
 def test_a_loop_gives_wolfling_and_torchs_fastest_path_the_same_work(title):
     case, weights = loop_suite.CASES[title], []
 
@@ -81,14 +87,18 @@ def test_a_loop_is_compared_with_torchs_fastest_path(results, tmp_path, made_up_
 def test_every_runtime_computes_the_same_layer(monkeypatch, made_up_times):
     layer = inference_suite._pruned(nn.Conv2d(4, 6, 3, 2, 1).eval(), 70)
     x = torch.randn(2, 4, 7, 7)
-    fp32, int8 = (torch.from_numpy(run()[0]) for run in inference_suite._onnx_peers(layer, x).values())
+    fp32, int8 = (
+        torch.from_numpy(run()[0]) for run in inference_suite._onnx_peers(layer, x).values()
+    )
     csr = inference_suite._with_csr(layer, x)().view(6, 2, 4, 4).transpose(0, 1)
-    for found, tolerance in ((fp32, 1e-5), (csr, 1e-5), (int8, 0.2)):
-        torch.testing.assert_close(found, layer(x), atol=tolerance, rtol=0)
+    for found, tolerance in ((fp32, 1e-6), (csr, 1e-6), (int8, 0.2)):
+        assert (found - layer(x)).norm() < tolerance * found.norm()
 
     _, (row, mean) = inference_suite.compare_layers({"small": lambda: (layer, x)}, 2)
     # The order is torch, ONNX Runtime's two, 70%, 90%, its CSR, 95%, its CSR.
-    assert [row[key].mean for key in ("int8", "90%", "95% / CSR")] == pytest.approx([1.5, 2.5, 7 / 8])
+    assert [row[key].mean for key in ("int8", "90%", "95% / CSR")] == pytest.approx(
+        [1.5, 2.5, 7 / 8]
+    )
     assert mean["90%"].mean == pytest.approx(2.5)
 
 

@@ -81,7 +81,10 @@ def _compare(
             "ms per step": 1e3 * statistics.median(times[name]),
             "speed / fastest peer": speedup(times[name], times[rival]),
             "speed / fused Adam": speedup(times[name], times[FUSED_ADAM.name]),
-            "% of bandwidth": 100 * one.traffic / probe().traffic * speedup(times[name], probed).mean,
+            "% of bandwidth": 100
+            * one.traffic
+            / probe().traffic
+            * speedup(times[name], probed).mean,
             "state, bytes / weight": one.state,
             "peak, bytes / weight": one.state + one.scratch,
             "first step, s": one.first,
