@@ -128,6 +128,7 @@ def test_gpt2_generates_the_same_text_with_its_cache(attention):
         (Around(lambda x: functional.pixel_shuffle(x, 2), 3), 3),
         (Around(lambda x: functional.interpolate(functional.pad(x, (1, 1)), scale_factor=2)), 12),
         (Around(lambda x: x.flatten(2).softmax(-1).view_as(x)[:, :, 1:, ::2]), 12),
+        (Around(lambda x: x.roll(1, 3)[torch.tensor([1, 0])]), 12),
         (Around(lambda x, drop: drop(x), drop=nn.Dropout2d()), 12),
         (Around(lambda x, act: act(x), act=nn.PReLU(12)), 12),
         (Around(lambda x, norm: norm(x), norm=nn.InstanceNorm2d(12, affine=True)), 12),
@@ -171,6 +172,11 @@ def test_other_code_stays_whole_and_is_reported_while_the_rest_shrinks(model, re
     small = wf.shrink(pruned, example)
     assert (small[0].first.out_channels, small[0].last.out_channels) == (12, 2)
     torch.testing.assert_close(small(-example), pruned(-example))
+
+
+def test_rounding_errors_that_the_model_amplifies_are_no_difference():
+    model = Around(lambda x, wide: (1e5 * wide(x)).sin(), 600, wide=nn.Conv2d(12, 600, 3))
+    assert halved(model, torch.randn(2, 3, 4, 4))[2].first.out_channels == 6
 
 
 def test_shrink_warns_of_what_it_does_not_understand():

@@ -1,6 +1,6 @@
 """Running a model on an example input, without a trace left on either."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,13 +14,19 @@ Example = Tensor | tuple[Any, ...] | Mapping[str, Any]
 def call(model: nn.Module, example: Example) -> Any:
     """Run the model on a copy of the example, which is moved to the model's device."""
     device = next((tensor.device for tensor in model.parameters()), None)
-
-    def copy(value: Any) -> Any:
-        return value.to(device, copy=True) if isinstance(value, Tensor) else value
-
+    example = mapped(example, lambda tensor: tensor.to(device, copy=True))
     if isinstance(example, Mapping):
-        return model(**{key: copy(value) for key, value in example.items()})
-    return model(*map(copy, example)) if isinstance(example, tuple) else model(copy(example))
+        return model(**example)
+    return model(*example) if type(example) is tuple else model(example)
+
+
+def mapped(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """Apply a function to each tensor of an example."""
+    if isinstance(value, Mapping):
+        return {key: mapped(part, change) for key, part in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(mapped(part, change) for part in value)
+    return change(value) if isinstance(value, Tensor) else value
 
 
 def examples_in(data: Iterable[Any]) -> Iterator[Example]:

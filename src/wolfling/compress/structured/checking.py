@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from wolfling.compress.copies import Model, working_copy
 from wolfling.compress.coverage import named_tensors
-from wolfling.compress.examples import Example, call, probing, tensors_in
+from wolfling.compress.examples import Example, call, mapped, probing, tensors_in
 from wolfling.compress.narrowing import resize
 from wolfling.compress.structured.rules import is_elementwise
 from wolfling.compress.tracing import Operation, watching
@@ -22,6 +22,7 @@ Removal = Mapping[ChannelGroup, Tensor]
 """The indices of the channels that go from each group."""
 
 WHEN_NARROWER = "when they are fewer, the model"
+_OTHER_OUTPUTS = "gives other outputs"
 
 
 class Behaviour(NamedTuple):
@@ -81,6 +82,8 @@ def failures(
         trial = accepted | {group: removal[group] for group in groups}
         wide = original or _behaviours(zeroed(model, trial), example)
         fault = _difference(wide, _behaviours(narrowed(model, trial), example), tolerance)
+        if fault == _OTHER_OUTPUTS and _agree_in_float64(model, example, trial):
+            fault = None
         if not fault:
             accepted = trial
         elif len(groups) == 1:
@@ -88,6 +91,15 @@ def failures(
         else:
             pending += [groups[len(groups) // 2 :], groups[: len(groups) // 2]]
     return failed
+
+
+def _agree_in_float64(model: nn.Module, example: Example, removal: Removal) -> bool:
+    """Tell a deep model that only amplifies its rounding errors from one that differs."""
+    precise = working_copy(model).to("cpu", torch.float64)
+    example = mapped(example, lambda x: x.cpu().double() if x.is_floating_point() else x)
+    wide, narrow = (_behaviour(cut(precise, removal), example, False) for cut in (zeroed, narrowed))
+    tolerance = torch.finfo(torch.float32).eps ** 0.5
+    return isinstance(wide, Behaviour) and not _difference([wide], [narrow], tolerance)
 
 
 def _behaviours(model: nn.Module, example: Example) -> list[Behaviour | Exception]:
@@ -127,7 +139,7 @@ def _difference(
         # In training, dropout draws other masks at another width.
         pairs = [] if training else zip(old.outputs, new.outputs, strict=True)
         if not all(_is_close(*pair, tolerance) for pair in pairs):
-            return "gives other outputs"
+            return _OTHER_OUTPUTS
     return None
 
 

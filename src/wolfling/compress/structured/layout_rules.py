@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+import torch
 
 from wolfling.compress.structured.labels import FIXED, Axis, Ids, Labels
 from wolfling.compress.tracing import Operation
@@ -101,6 +102,17 @@ def select(labels: Labels, op: Operation) -> None:
         labels.put(result, axes)
 
 
+def index(labels: Labels, op: Operation) -> None:
+    """The axes after the last one that is indexed pass through."""
+    x, indices = op.args
+    axes = labels.axes(x)
+    count = sum(1 if i is None or i.dtype != torch.bool else i.ndim for i in indices)
+    used = [axis for part in indices if part is not None for axis in labels.axes(part)]
+    labels.pin([*axes[:count], *used], _INDEXED)
+    rest = axes[count:]
+    labels.put(op.result, [None] * (op.result.ndim - len(rest)) + rest)
+
+
 def slice_(labels: Labels, op: Operation) -> None:
     x, dim = op.args[0], op.arg(1, "dim", 0)
     axes, is_weight = labels.get(x)
@@ -165,6 +177,7 @@ RULES: dict[str, Callable[[Labels, Operation], None]] = {
     **dict.fromkeys(("glu", "pixel_shuffle"), fold),
     "cat": concatenate,
     "expand": expand,
+    "index": index,
     "repeat": repeat,
     "slice": slice_,
     "stack": stack,

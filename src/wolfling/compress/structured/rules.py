@@ -175,7 +175,8 @@ _MIXED_DIMS: dict[str, Callable[[Operation], Iterable[int]]] = {
     "upsample_bicubic2d": _last_dims(2),
     "upsample_trilinear3d": _last_dims(3),
     "constant_pad_nd": _padded_dims,
-    "linalg_vector_norm": partial(_given_dims, position=2),
+    **dict.fromkeys(("linalg_vector_norm", "roll"), partial(_given_dims, position=2)),
+    "index_select": _given_dims,
     "native_group_norm": lambda op: range(op.args[0].ndim),
     "native_layer_norm": lambda op: range(-len(op.args[1]), 0),
 }
