@@ -52,7 +52,7 @@ def search_sections(comparison: Comparison, title: str) -> list[Section]:
         {
             "optimizer": outcome.name,
             "options": label,
-            f"validation {metric}": run.validation and run.validation[metric],
+            f"validation {metric}": run.validation[metric] if run.validation else None,
             "result": _standing(outcome, label),
         }
         for outcome in comparison.outcomes

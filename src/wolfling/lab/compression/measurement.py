@@ -1,5 +1,6 @@
 """The three ways to compress a model, and the measurement of what remains."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -8,10 +9,11 @@ from statistics import median
 from typing import Any, Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from wolfling.compress import factorize, prune
+from wolfling.compress import factorize, prune, shrink
 from wolfling.compress.pruned_file import encode
+from wolfling.inference import to_sparse
 from wolfling.lab.scores import Scores, device_of, evaluate, on_device
 from wolfling.lab.task import Task
 from wolfling.lab.timing import interleave, seconds
@@ -24,7 +26,7 @@ LEVELS: dict[By, tuple[float, ...]] = {
     "filter": (0.5, 0.7, 0.8),
     "rank": (0.5, 0.8, 0.9),
 }
-"""The default shares to remove: of the covered weights, of filters, or of all parameters."""
+"""The default shares to remove: of the covered weights, of channels, or of all parameters."""
 
 ROUNDS = 3
 
@@ -63,6 +65,16 @@ def compressed(model: nn.Module, task: Task, by: By, level: float) -> nn.Module:
     return model if is_same else pruned  # One that was trained to the level keeps its statistics.
 
 
+def _deployed(model: nn.Module, example: Tensor, by: By) -> nn.Module:
+    """Return a pruned model as it is run: narrowed, or on sparse kernels where there are any."""
+    if by == "filter":
+        return shrink(model, example)
+    if by == "weight" and all(p.is_cpu and p.dtype == torch.float32 for p in model.parameters()):
+        with warnings.catch_warnings(action="ignore"):  # The table shows if nothing is gained.
+            return to_sparse(model, example)
+    return model
+
+
 @torch.no_grad()
 def measure(model: nn.Module, task: Task, by: By, levels: Sequence[float]) -> list[dict[str, Any]]:
     """Compress a model to each level. Score each result, weigh its file and time it."""
@@ -72,7 +84,9 @@ def measure(model: nn.Module, task: Task, by: By, levels: Sequence[float]) -> li
     for level in levels:
         small = compressed(model, task, by, level)
         validation, test = (evaluate(small, task, part) for part in (task.validation, task.test))
-        trials = [partial(seconds, partial(m.eval(), inputs), device.type) for m in (model, small)]
+        fast = _deployed(small, inputs, by) if level else small
+        size = len(encode(fast if by == "filter" else small))
+        trials = [partial(seconds, partial(m.eval(), inputs), device.type) for m in (model, fast)]
         before, after = map(median, interleave(trials, ROUNDS))
-        found.append(Measurement(validation, test, len(encode(small)), 1e3 * after, before / after))
+        found.append(Measurement(validation, test, size, 1e3 * after, before / after))
     return list(map(asdict, found))
