@@ -67,6 +67,14 @@ def test_a_file_of_format_1_loads():
     torch.testing.assert_close(dict(model.state_dict()), expected, rtol=0, atol=0)
 
 
+def test_a_file_of_format_2_loads_into_the_architecture_it_was_shrunk_from():
+    layers = nn.Conv1d(4, 16, 3), nn.BatchNorm1d(16), nn.Conv1d(16, 9, 3)
+    model = load_pruned(nn.Sequential(*layers), FILES / "format-2.safetensors")
+    expected = load_file(FILES / "format-2-dense.safetensors")
+    torch.testing.assert_close(dict(model.state_dict()), expected, rtol=0, atol=0)
+    assert model[1].num_features == 8
+
+
 def test_a_flipped_bit_anywhere_is_refused(path):
     save_pruned(prune(nn.Linear(8, 4), 0.8, min_size=0), path)
     contents, layer = path.read_bytes(), nn.Linear(8, 4)

@@ -1,31 +1,17 @@
-"""A compact file for a pruned or shrunk model.
+"""`save_pruned` and `load_pruned`. `file_format` says what the file holds."""
 
-It is a safetensors file. `NAME/values` holds a tensor's entries, flattened. Where there is a
-`NAME/mask`, a zlib stream of one bit per entry, it holds only the nonzero ones. The metadata
-gives the format's version and, under `shapes`, each tensor's shape.
-
-Format 2 adds two keys. `unshrunk` gives the first shapes of the tensors that `shrink` narrowed.
-`checksum` is a CRC-32 of all the other metadata and of every entry's name, type and bytes.
-"""
-
-import json
-import zlib
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 
-import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from wolfling.compress import file_format
 from wolfling.compress.copies import Model
 from wolfling.compress.coverage import check_model, stored_tensors
 from wolfling.compress.narrowing import original_shapes, resize
 from wolfling.files import atomic
-
-FORMATS = ("1", "2")
-_FORMAT_KEY = "wolfling.pruned"
 
 
 def save_pruned(model: nn.Module, path: str | PathLike[str]) -> None:
@@ -74,20 +60,10 @@ def load_pruned(model: Model, path: str | PathLike[str]) -> Model:
         Linear(in_features=20, out_features=16, bias=True)
     """
     state = savable(model)
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            _check_format(metadata[_FORMAT_KEY])
-            entries = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-        is_checked = metadata[_FORMAT_KEY] != "1" or "checksum" in metadata
-        if is_checked and metadata.pop("checksum") != _checksum(metadata, entries):
-            raise ValueError("it is damaged, as its checksum does not match")
-        shapes = _fitting_shapes(metadata, model, state)
-        loaded = {state[name]: _decode(entries, name, shape) for name, shape in shapes.items()}
-    except (safetensors.SafetensorError, zlib.error, KeyError, TypeError) as error:
-        raise ValueError(f"Cannot load {path}: it is damaged or not a pruned model.") from error
-    except ValueError as error:
-        raise ValueError(f"Cannot load {path}: {error}.") from error
+    with file_format.reading(path):
+        contents = file_format.read(path)
+        _check_shapes(contents, model, state)
+        loaded = {state[name]: tensor for name, tensor in contents.decode().items()}
     aliases = model.state_dict(keep_vars=True)
     named = {name: loaded[state.get(name, tensor)] for name, tensor in aliases.items()}
     resize(model, {old: new.shape for old, new in loaded.items() if old.shape != new.shape})
@@ -97,31 +73,16 @@ def load_pruned(model: Model, path: str | PathLike[str]) -> Model:
 
 def encode(model: nn.Module) -> bytes:
     """Return what `save_pruned` writes."""
-    return pack(model, {name: encode_tensor(tensor) for name, tensor in savable(model).items()})
+    return contents_of(model).to_bytes()
 
 
-def pack(model: nn.Module, encoded: Mapping[str, Mapping[str, Tensor]]) -> bytes:
-    """Make a file of a model's tensors, each as `encode_tensor` gave it."""
+def contents_of(model: nn.Module) -> file_format.Contents:
     state, first = savable(model), original_shapes(model)
-    entries = {f"{name}/{key}": part for name in encoded for key, part in encoded[name].items()}
-    metadata = {
-        _FORMAT_KEY: FORMATS[-1],
-        "shapes": json.dumps({name: tensor.shape for name, tensor in state.items()}),
-        "unshrunk": json.dumps({name: first[t] for name, t in state.items() if t in first}),
-    }
-    return safetensors.torch.save(entries, metadata | {"checksum": _checksum(metadata, entries)})
-
-
-def encode_tensor(tensor: Tensor) -> dict[str, Tensor]:
-    """Return a tensor's values, with a mask in place of its zeros if that is smaller."""
-    values, parts = tensor.detach().flatten().cpu(), {}
-    kept = values.bool()
-    if 8 * (len(values) - kept.count_nonzero()) * values.element_size() > len(values):
-        packer = zlib.compressobj(strategy=zlib.Z_RLE)
-        mask = packer.compress(np.packbits(kept.numpy()).tobytes()) + packer.flush()
-        parts["mask"] = torch.frombuffer(bytearray(mask), dtype=torch.uint8)
-        values = values[torch.from_numpy(np.flatnonzero(kept.numpy()))]
-    return parts | {"values": values.clone(memory_format=torch.contiguous_format)}
+    return file_format.Contents(
+        {name: list(tensor.shape) for name, tensor in state.items()},
+        {name: list(first[tensor]) for name, tensor in state.items() if tensor in first},
+        {name: file_format.encode_tensor(tensor) for name, tensor in state.items()},
+    )
 
 
 def savable(model: nn.Module) -> dict[str, Tensor]:
@@ -134,54 +95,21 @@ def savable(model: nn.Module) -> dict[str, Tensor]:
     return state
 
 
-def _checksum(metadata: Mapping[str, str], entries: Mapping[str, Tensor]) -> str:
-    checksum = zlib.crc32(json.dumps(metadata, sort_keys=True).encode())
-    for key, entry in sorted(entries.items()):
-        checksum = zlib.crc32(f"{key} {entry.dtype} {entry.numel()}".encode(), checksum)
-        if entry.numel():
-            checksum = zlib.crc32(entry.flatten().view(torch.uint8).numpy(), checksum)
-    return f"{checksum:08x}"
-
-
-def _check_format(version: str) -> None:
-    if version not in FORMATS:
-        raise ValueError(
-            f"it has format {version[:20]} and this wolfling reads up to format {FORMATS[-1]}, so "
-            "it is damaged or needs a newer wolfling"
-        )
-
-
-def _fitting_shapes(
-    metadata: Mapping[str, str], model: nn.Module, state: Mapping[str, Tensor]
-) -> dict[str, torch.Size]:
-    """Return the saved shapes, if they are the model's or were shrunk from the model's."""
-    saved, unshrunk = (dict(json.loads(metadata.get(key, "{}"))) for key in ("shapes", "unshrunk"))
+def _check_shapes(
+    contents: file_format.Contents, model: nn.Module, state: Mapping[str, Tensor]
+) -> None:
+    """Refuse shapes that are neither the model's nor shrunk from the model's."""
     wanted = {name: list(tensor.shape) for name, tensor in state.items()}
     first = original_shapes(model)
-    for name in wanted | saved:
-        there, here = (shapes.get(name, "missing") for shapes in (saved, wanted))
+    for name in wanted | contents.shapes:
+        there, here = contents.shapes.get(name), wanted.get(name)
         was_shrunk = (
-            name in state
-            and unshrunk.get(name) == list(first.get(state[name], here))
+            there
+            and here
+            and contents.unshrunk.get(name) == list(first.get(state[name], here))
             and len(there) == len(here)
             and all(0 < new <= old for new, old in zip(there, here, strict=True))
         )
         if there != here and not was_shrunk:
-            raise ValueError(f"{name} is {there} in the file and {here} in the model")
-    return {name: torch.Size(saved[name]) for name in state}
-
-
-def _decode(entries: dict[str, Tensor], name: str, shape: torch.Size) -> Tensor:
-    values, size = entries[f"{name}/values"], shape.numel()
-    if (mask := entries.get(f"{name}/mask")) is None:
-        if values.shape != (size,):
-            raise ValueError(f"the values of {name} are damaged")
-        return values.view(shape)
-    unpacker = zlib.decompressobj()
-    bits = unpacker.decompress(mask.numpy().tobytes(), size // 8 + 2)  # No more than fits.
-    positions = np.flatnonzero(np.unpackbits(np.frombuffer(bits, np.uint8), count=size).view(bool))
-    if not unpacker.eof or values.shape != positions.shape:
-        raise ValueError(f"the mask of {name} is damaged")
-    dense = values.new_zeros(size)
-    dense[torch.from_numpy(positions)] = values
-    return dense.view(shape)
+            shown = ["missing" if shape is None else shape for shape in (there, here)]
+            raise ValueError(f"{name} is {shown[0]} in the file and {shown[1]} in the model")

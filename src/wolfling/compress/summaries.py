@@ -10,7 +10,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from wolfling.compress.copies import working_copy
 from wolfling.compress.examples import Example, call, probing, tensors_in
-from wolfling.compress.pruned_file import encode_tensor, pack, savable
+from wolfling.compress.pruned_file import contents_of, savable
 from wolfling.compress.structured import layout_rules
 from wolfling.compress.tracing import PRODUCTS, Operation, unfused, watching
 
@@ -91,13 +91,13 @@ def summary(model: nn.Module, example: Example | None = None) -> Summary:
         >>> found.tensors["weight"].kept
         0.1
     """
-    encoded = {name: encode_tensor(tensor) for name, tensor in savable(model).items()}
+    contents = contents_of(model)
     work = None if example is None else _multiply_adds(model, example)
     tensors = {
         name: Counts(
             weight.numel(),
             int(weight.count_nonzero()),
-            sum(part.nbytes for part in encoded[name].values()),
+            sum(part.nbytes for part in contents.parts[name].values()),
             None if work is None else work[name],
         )
         for name, weight in savable(model).items()
@@ -106,7 +106,7 @@ def summary(model: nn.Module, example: Example | None = None) -> Summary:
     total = Counts(
         sum(counts.weights for counts in tensors.values()),
         sum(counts.nonzero for counts in tensors.values()),
-        len(pack(model, encoded)),
+        len(contents.to_bytes()),
         None if work is None else work.total(),
     )
     print(found := Summary(total, tensors))

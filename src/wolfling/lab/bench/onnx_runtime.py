@@ -27,6 +27,8 @@ def export(model: nn.Module, x: Tensor) -> dict[str, bytes]:
             assert program
             proto = program.model_proto
             del proto.graph.value_info[:]  # The quantiser transposes weights, and infers them anew.
+            for node in proto.graph.node:
+                del node.metadata_props[:]  # Stack traces, which can outweigh a small model.
             fp32.write_bytes(proto.SerializeToString())
             if any(isinstance(layer, nn.Conv2d) for layer in model.modules()):
                 reader = SimpleNamespace(get_next=partial(next, iter([{"x": x.numpy()}]), None))
