@@ -15,6 +15,9 @@ MAX_DEPTH = 8
 QUAD = 4
 """Channels that are transposed at once. Every target shuffles cheaply within 128 bits."""
 
+RUN_WORDS = 4
+"""The 32-bit words that describe a run of lanes."""
+
 OFFSET_UNIT = 8
 """The tiled kernel's offsets count this many bytes, the largest scale of an x86 address."""
 

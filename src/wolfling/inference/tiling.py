@@ -17,7 +17,7 @@ from functools import cached_property
 
 import numpy as np
 
-from wolfling.inference.job import BUNDLE, MAX_DEPTH, OFFSET_UNIT, QUAD
+from wolfling.inference.job import BUNDLE, MAX_DEPTH, OFFSET_UNIT, QUAD, RUN_WORDS
 from wolfling.inference.window import Window
 
 BLOCK_BYTES = 24 * 1024
@@ -99,9 +99,11 @@ class Tiling:
             tile_step, vector_step = depth * self.lanes, self.lanes
         chunks, sums = _ceil(self.outputs, self.chunk), self.chunk * depth * self.lanes
         panel = _even_part(chunks, max(PANEL_BYTES // (4 * sums), 1), 1)
-        packed = (self.planes * (self.block + 1) + 1) * self.pitch * self.lanes
+        slots = self.planes * self.pitch
+        tables = (slots + self.pitch + (slots + 1) * RUN_WORDS) * self.lanes
+        packed = slots * self.block * self.lanes
         return {
-            "scratch": _ceil(packed + panel * sums, 1024) * 1024,
+            "scratch": _ceil(tables + packed + panel * sums, 1024) * 1024,
             "block": self.block,
             "planes": self.planes,
             "pitch": self.pitch,

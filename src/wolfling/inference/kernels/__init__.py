@@ -5,7 +5,8 @@ import ctypes
 from llvmlite import ir
 
 from wolfling.inference.job import MAX_DEPTH
-from wolfling.inference.kernels.packing import write_locate, write_pack, write_unpack
+from wolfling.inference.kernels.locating import Tables, write_locate
+from wolfling.inference.kernels.packing import write_pack, write_unpack
 from wolfling.inference.kernels.products import write_multiply, write_row
 from wolfling.inference.kernels.writer import Writer
 from wolfling.jit.builder import I64, POINTER, Builder
@@ -65,11 +66,9 @@ def _write_tiles(module: ir.Module, lanes: int, registers: int) -> ir.Function:
     b = Writer(module, "tiles", lanes, I64, POINTER, POINTER, POINTER)
     job, (worker, x, y, scratch) = b.job, b.arguments
 
-    slots = job.planes * job.pitch * lanes  # The layout that `Tiling.scratch` makes room for.
-    packed = b.floats_on(scratch, worker * job.scratch)
-    sources = b.floats_on(packed, slots * job.block)
-    targets = b.floats_on(sources, slots)
-    sums = b.floats_on(targets, job.pitch * lanes)
+    scratch = b.floats_on(scratch, worker * job.scratch)
+    packed = Tables.at(b, scratch).end
+    sums = b.floats_on(packed, job.block * job.planes * job.pitch * lanes)
 
     first, last = (job.tiles * job.chunks * (worker + i) // job.workers for i in (0, 1))
     cursor = b.holding(first)
@@ -78,16 +77,16 @@ def _write_tiles(module: ir.Module, lanes: int, registers: int) -> ir.Function:
         chunks = (last - pair).min(job.chunks - low).min(job.panel)
         b.put(pair + chunks, cursor)
         depth = job.depth.min(job.vectors - tile * job.depth)
-        b.run(locate, tile, depth, sources, targets)
+        b.run(locate, tile, depth, scratch)
         with b.each(0, (job.channels + job.block - 1) // job.block) as block:
             channel = block * job.block
             count = job.block.min(job.channels - channel)
-            b.run(pack, b.floats_on(x, channel * job.in_channel), count, depth, sources, packed)
+            b.run(pack, b.floats_on(x, channel * job.in_channel), count, depth, scratch, packed)
             for known, function in multiply.items():
                 with b.if_then(depth.equals(known)), b.each(0, chunks) as i:
                     part = b.floats_on(sums, i * job.chunk * known * lanes)
                     b.run(function, block, low + i, packed, part)
         row = low * job.chunk
         count = (chunks * job.chunk).min(job.outputs - row)
-        b.run(unpack, sums, count, depth, targets, b.floats_on(y, row * job.out_channel))
+        b.run(unpack, sums, count, depth, scratch, b.floats_on(y, row * job.out_channel))
     return b.finish()

@@ -1,74 +1,55 @@
-"""Moves a tile between the caller's tensors, which may have any strides, and whole vectors."""
+"""Moves a tile between the caller's tensors, which may have any strides, and whole vectors.
+
+Where positions are neighbours in memory, as in torch's default layout, vectors are copied whole.
+Where channels are, as in a linear layer's rows, they are transposed. Any other layout is copied
+one number at a time. Four channels go together, so that few lines of the cache are in use at once.
+"""
 
 from llvmlite import ir
 
 from wolfling.inference.job import QUAD
+from wolfling.inference.kernels.locating import RUN_STEPS, Tables, lane_step, read_run
 from wolfling.inference.kernels.writer import Int, Writer
-from wolfling.jit.builder import F32, I1, I64, POINTER, Register, vector
-
-
-def write_locate(module: ir.Module, lanes: int) -> ir.Function:
-    """`locate(tile, depth, sources, targets)` finds where each lane of a tile is read and written.
-
-    A source is -1 in the padding. Lanes past the last site repeat it, and the last band overlaps
-    the one before, so every lane has a real target, and repeats write the same number.
-    """
-    b = Writer(module, "locate", lanes, I64, I64, POINTER, POINTER)
-    job, (tile, depth, sources, targets) = b.job, b.arguments
-    with b.each(0, depth + job.halo) as j:
-        site = (b.iota + (tile * job.tile_step + j * job.vector_step)).min(job.sites - 1)
-        line, x = divmod(site, job.out_width)
-        image, band = divmod(line, job.bands)
-        y = (band * job.band_height).min(job.out_height - job.band_height)
-        y += b.select(job.vector_step.equals(0), j, I64(0))
-        b.put(image * job.out_image + y * job.out_y + x * job.out_x, targets, j * lanes)
-        with b.each(0, job.planes) as plane:
-            down, across = divmod(plane, job.kernel_width)
-            row = y * job.stride_y + (down * job.dilation_y - job.padding_y)
-            column = x * job.stride_x + (across * job.dilation_x - job.padding_x)
-            inside = (row >= 0) & (row < job.height) & (column >= 0) & (column < job.width)
-            source = image * job.in_image + row * job.in_y + column * job.in_x
-            slot = plane * job.pitch + j
-            b.put(b.select(inside, source, b.convert(-1, b.ints)), sources, slot * lanes)
-    return b.finish()
-
+from wolfling.jit.builder import F32, I32, I64, POINTER, Register, vector
 
 def write_pack(module: ir.Module, lanes: int) -> ir.Function:
-    """`pack(x, count, depth, sources, packed)` copies `count` channels of a tile."""
+    """`pack(x, count, depth, scratch, packed)` copies `count` channels of a tile."""
     b = Writer(module, "pack", lanes, POINTER, I64, I64, POINTER, POINTER)
-    job, (x, count, depth, sources, packed) = b.job, b.arguments
-    spacing = job.planes * job.pitch * lanes
-    with b.each(0, depth + job.halo) as j, b.each(0, job.planes) as plane:
-        slot = (plane * job.pitch + j) * lanes
-        source, home = b.read(sources, b.ints, slot), b.floats_on(packed, slot)
-        with b.if_else((job.in_x * job.stride_x).equals(1)) as (in_runs, apart):
-            with in_runs:
-                _pack_runs(b, x, count, source, home, spacing)
-            with apart:
-                _pack_lanes(b, x, count, source, home, spacing)
+    x, count, depth, scratch, packed = b.arguments
+    tables, spacing = Tables.at(b, scratch), b.job.planes * b.job.pitch * lanes
+    for step in RUN_STEPS:
+        with b.if_then(lane_step(b).equals(step) & (b.job.in_channel >= 2)):
+            with b.each(0, count, QUAD) as first:
+                channels = _quad(first, count)
+                inputs = [b.floats_on(x, channel * b.job.in_channel) for channel in channels]
+                homes = [b.floats_on(packed, channel * spacing) for channel in channels]
+                _pack_runs(b, inputs, homes, tables.runs, step)
+            b.ret_void()
+    with b.each(0, depth + b.job.halo) as j, b.each(0, b.job.planes) as plane:
+        slot = (plane * b.job.pitch + j) * lanes
+        source = b.read(tables.sources, b.ints, slot)
+        _pack_lanes(b, x, count, source, b.floats_on(packed, slot), spacing)
     return b.finish()
 
 
 def _pack_runs(
-    b: Writer, x: Register, count: Int, source: Int, home: Register, spacing: Int
+    b: Writer, inputs: list[Register], homes: list[Register], runs: Register, step: int
 ) -> None:
-    """Neighbouring lanes are neighbours in memory, until a line ends. Each such run is one load."""
-    bits, origins = ir.IntType(b.lanes), source - b.iota
-
-    def copy_run(left: Int, merge: bool) -> Int:
-        first = b.intrinsic("cttz", bits, b.bitcast(left, bits), I1(0))
-        origin = origins.lane(Int(b, first) & (b.lanes - 1))
-        run = origins.equals(origin) & left
-        with b.each(0, count) as channel:
-            value = b.get(x, b.floats, origin + channel * b.job.in_channel, run)
-            if merge:
-                value = b.select(run, value, b.get(home, b.floats, channel * spacing))
-            b.put(value, home, channel * spacing)
-        return left ^ run
-
-    left = b.holding(b.zext(copy_run(source >= 0, merge=False), b.ints))
-    with b.repeat_while(lambda: b.any(b.read(left, b.ints).equals(1))):
-        b.put(b.zext(copy_run(b.read(left, b.ints).equals(1), merge=True), b.ints), left)
+    """Each run is one masked load, which touches no memory outside its lanes."""
+    wide = vector(F32, step * b.lanes)
+    bits = vector(I32, wide.count)([(i % step == 0) << (i // step) for i in range(wide.count)])
+    with b.each(1, b.read(runs, I32) + 1) as number:
+        run = read_run(b, runs, number)
+        touched = (run.lanes & bits) >= 1
+        loaded = (b.get(x, wide, run.origin, touched) for x in inputs)
+        values = [b.shuffle(value, value, range(0, wide.count, step)) for value in loaded]
+        with b.if_else(run.is_later.equals(0)) as (first, later):
+            with first:
+                for value, home in zip(values, homes, strict=True):
+                    b.put(value, home, run.slot)
+            with later:  # The other lanes are zero. A select would become a slow masked store.
+                for value, home in zip(values, homes, strict=True):
+                    b.put(b.read(home, b.ints, run.slot) | b.bitcast(value, b.ints), home, run.slot)
 
 
 def _pack_lanes(
@@ -87,36 +68,48 @@ def _pack_lanes(
 
 
 def write_unpack(module: ir.Module, lanes: int) -> ir.Function:
-    """`unpack(sums, count, depth, targets, y)` writes `count` channels of a tile."""
+    """`unpack(sums, count, depth, scratch, y)` writes `count` channels of a tile."""
     b = Writer(module, "unpack", lanes, POINTER, I64, I64, POINTER, POINTER)
-    job, (sums, count, depth, targets, y) = b.job, b.arguments
-    spacing = depth * lanes
-    with b.each(0, depth) as j:
-        target, home = b.read(targets, b.ints, j * lanes), b.floats_on(sums, j * lanes)
-        places = [target.lane(i) for i in range(lanes)]
-        with b.if_else(b.any((target - b.iota).equals(places[0]) ^ 1)) as (apart, one_run):
-            with one_run, b.each(0, count) as channel:
-                value = b.get(home, b.floats, channel * spacing)
-                b.put(value, y, places[0] + channel * job.out_channel)
-            with apart:
-                _unpack_lanes(b, home, count, places, y, spacing)
+    sums, count, depth, scratch, y = b.arguments
+    targets, spacing = Tables.at(b, scratch).targets, depth * lanes
+    whole = _transposable(b, count, b.job.out_channel)
+    with b.each(0, spacing, lanes) as slot:
+        places = [b.read(targets, I32, slot + lane) for lane in range(lanes)]
+        with b.each(0, whole, QUAD) as first:
+            rows = [b.get(sums, b.floats, (first + i) * spacing + slot) for i in range(QUAD)]
+            rows = _transpose(b, rows)
+            for lane, place in enumerate(places):
+                row, start = rows[lane % QUAD], lane - lane % QUAD
+                b.put(b.shuffle(row, row, range(start, start + QUAD)), b.floats_on(y, first), place)
+    with b.each(whole, count, QUAD) as first:
+        channels = _quad(first, count)
+        homes = [b.floats_on(sums, channel * spacing) for channel in channels]
+        outputs = [b.floats_on(y, channel * b.job.out_channel) for channel in channels]
+        with b.each(0, spacing, lanes) as slot:
+            _unpack_planes(b, homes, outputs, targets, slot)
     return b.finish()
 
 
-def _unpack_lanes(
-    b: Writer, home: Register, count: Int, places: list[Int], y: Register, spacing: Int
+def _unpack_planes(
+    b: Writer, homes: list[Register], outputs: list[Register], targets: Register, slot: Int
 ) -> None:
-    """The reverse of `_pack_lanes`. It also serves broken runs: masked stores are slow on AMD."""
-    whole = _transposable(b, count, b.job.out_channel)
-    with b.each(0, whole, QUAD) as channel:
-        rows = _transpose(b, [b.get(home, b.floats, (channel + i) * spacing) for i in range(QUAD)])
-        for lane, place in enumerate(places):
-            row, start = rows[lane % QUAD], lane - lane % QUAD
-            b.put(b.shuffle(row, row, range(start, start + QUAD)), b.floats_on(y, channel), place)
-    with b.each(whole, count) as channel:
-        for lane, place in enumerate(places):
-            value = b.get(home, F32, channel * spacing + lane)
-            b.put(value, b.floats_on(y, channel * b.job.out_channel), place)
+    """A vector that a line's end breaks goes one lane at a time: masked stores are slow on AMD."""
+    start = b.read(targets, I32, slot)
+    in_line = b.bits_of((b.read(targets, b.ints, slot) - b.iota).equals(start))
+    with b.if_else(in_line.equals(2**b.lanes - 1)) as (unbroken, broken):
+        with unbroken:
+            for home, y in zip(homes, outputs, strict=True):
+                b.put(b.get(home, b.floats, slot), y, start)
+        with broken:
+            for lane in (slot + i for i in range(b.lanes)):
+                place = b.read(targets, I32, lane)
+                for home, y in zip(homes, outputs, strict=True):
+                    b.put(b.get(home, F32, lane), y, place)
+
+
+def _quad(first: Int, count: Int) -> list[Int]:
+    """Return four channels. Past the end, the last one is repeated."""
+    return [(first + i).min(count - 1) for i in range(QUAD)]
 
 
 def _transposable(b: Writer, count: Int, stride: Int) -> Register:

@@ -7,7 +7,7 @@ from typing import Any
 from llvmlite import ir
 
 from wolfling.inference.job import Job
-from wolfling.jit.builder import F32, F64, I1, I32, I64, POINTER, Builder, Register, vector
+from wolfling.jit.builder import F32, F64, I32, I64, POINTER, Builder, Register, vector
 
 
 def _operator(emit: Callable[..., Register]) -> Callable[["Int", Any], "Int"]:
@@ -40,6 +40,7 @@ class Int(ir.Value):
     __sub__ = _operator(Builder.sub)
     __mul__ = _operator(Builder.mul)
     __and__ = _operator(Builder.and_)
+    __or__ = _operator(Builder.or_)
     __xor__ = _operator(Builder.xor)
     __rshift__ = _operator(Builder.lshr)
     __floordiv__ = _operator(_divide)
@@ -104,8 +105,8 @@ class Writer(Builder):
         self.branch(test)
         self.position_at_end(done)
 
-    def any(self, mask: Register) -> Register:
-        return self.intrinsic("vector.reduce.or", I1, mask)
+    def bits_of(self, mask: Register) -> Int:
+        return Int(self, self.zext(self.bitcast(mask, ir.IntType(self.lanes)), I64))
 
     def holding(self, value: Register) -> Register:
         """Return a variable that starts at `value`. The optimiser keeps it in a register."""
