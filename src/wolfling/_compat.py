@@ -37,6 +37,11 @@ def c_interface() -> ctypes.CDLL:
         raise AttributeError(f"torch's library cannot be opened: {error}") from error
 
 
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """Return a module's parameters by name. As attributes, each takes a microsecond to find."""
+    return module._parameters
+
+
 def stamp(first: torch.Tensor, second: torch.Tensor) -> tuple[int, ...]:
     """Return numbers that change when either tensor is moved or edited in place."""
     try:

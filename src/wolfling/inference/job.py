@@ -49,6 +49,7 @@ class Job(NamedTuple):
     depth: Any = 0
     vectors: Any = 0
     sites: Any = 0
+    line_sites: Any = 0
     tile_step: Any = 0
     vector_step: Any = 0
     bands: Any = 0

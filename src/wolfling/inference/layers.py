@@ -67,7 +67,8 @@ class SparseLayer(nn.Module):
             return None
         if x.requires_grad or x.is_neg() or is_tracing():
             return None
-        stamp = _compat.stamp(self.values, self.bias)
+        parameters = _compat.own_parameters(self)
+        stamp = _compat.stamp(parameters["values"], parameters["bias"])
         if stamp != self._stamp or self._product is None:
             self.matrix.check(self.outputs, self.channels * self.window.taps)
             self._product = operators.product_of(self.matrix, self.channels, self.window)

@@ -20,8 +20,8 @@ import numpy as np
 from wolfling.inference.job import BUNDLE, MAX_DEPTH, OFFSET_UNIT, QUAD, RUN_WORDS
 from wolfling.inference.window import Window
 
-BLOCK_BYTES = 24 * 1024
-"""A packed block leaves a quarter of the usual first-level cache to the weights and the sums."""
+BLOCK_BYTES = 28 * 1024
+"""A packed block all but fills the usual first-level cache, of 32 KiB."""
 
 PANEL_BYTES = 192 * 1024
 """The sums of a *panel* of chunks, which share one packing, stay in the second-level cache."""
@@ -89,11 +89,14 @@ class Tiling:
             depths = range(1, min(self.max_depth, height) + 1)
             depth = min(depths, key=lambda depth: self._cost(shape, depth, nonzeros, workers))
             bands, band_height = _ceil(height, depth), depth
-            sites = images * bands * width
+            # Lines start vectors of their own if that costs no more of them, as it is faster.
+            lines, own = images * bands, _ceil(width, self.lanes)
+            line_sites = own * self.lanes if own * lines == _ceil(lines * width, self.lanes) else width
+            sites = lines * line_sites
             vectors = _ceil(sites, self.lanes) * depth
             tile_step, vector_step = self.lanes, 0
         else:
-            bands, band_height, sites = height, 1, math.prod(shape)
+            bands, band_height, sites, line_sites = height, 1, math.prod(shape), width
             vectors = _ceil(sites, self.lanes)
             depth = _even_part(vectors, self.max_depth, 1)
             tile_step, vector_step = depth * self.lanes, self.lanes
@@ -113,6 +116,7 @@ class Tiling:
             "depth": depth,
             "vectors": vectors,
             "sites": sites,
+            "line_sites": line_sites,
             "tile_step": tile_step,
             "vector_step": vector_step,
             "bands": bands,

@@ -58,16 +58,19 @@ def lane_step(b: Writer) -> Int:
 def write_locate(module: ir.Module, lanes: int) -> ir.Function:
     """`locate(tile, depth, scratch)` fills the `Tables`.
 
-    Lanes past the last site repeat it, and the last band overlaps the one before. So every lane has
-    a real target, and lanes that share one write the same number.
+    The last band overlaps the one before, and computes the same numbers. A spare lane, past the
+    last site or the end of a line, reads nothing. It has the target of the last real lane in its
+    vector, which is written after it.
     """
     b = Writer(module, "locate", lanes, I64, I64, POINTER)
     job, (tile, depth, scratch) = b.job, b.arguments
     tables = Tables.at(b, scratch)
     b.put(I32(0), tables.runs)
     with b.each(0, depth + job.halo) as j:
-        site = (b.iota + (tile * job.tile_step + j * job.vector_step)).min(job.sites - 1)
-        line, x = divmod(site, job.out_width)
+        site = b.iota + (tile * job.tile_step + j * job.vector_step)
+        line, x = divmod(site.min(job.sites - 1), job.line_sites)
+        is_real = (site < job.sites) & (x < job.out_width)
+        x = x.min(job.out_width - 1)
         image, band = divmod(line, job.bands)
         y = (band * job.band_height).min(job.out_height - job.band_height)
         y += b.select(job.vector_step.equals(0), j, I64(0))
@@ -77,6 +80,7 @@ def write_locate(module: ir.Module, lanes: int) -> ir.Function:
             row = y * job.stride_y + (down * job.dilation_y - job.padding_y)
             column = x * job.stride_x + (across * job.dilation_x - job.padding_x)
             inside = (row >= 0) & (row < job.height) & (column >= 0) & (column < job.width)
+            inside &= is_real
             source = image * job.in_image + row * job.in_y + column * job.in_x
             slot = (plane * job.pitch + j) * lanes
             b.put(b.select(inside, source, b.convert(-1, b.ints)), tables.sources, slot)

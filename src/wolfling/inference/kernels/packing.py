@@ -78,7 +78,7 @@ def write_unpack(module: ir.Module, lanes: int) -> ir.Function:
         with b.each(0, whole, QUAD) as first:
             rows = [b.get(sums, b.floats, (first + i) * spacing + slot) for i in range(QUAD)]
             rows = _transpose(b, rows)
-            for lane, place in enumerate(places):
+            for lane, place in reversed([*enumerate(places)]):
                 row, start = rows[lane % QUAD], lane - lane % QUAD
                 b.put(b.shuffle(row, row, range(start, start + QUAD)), b.floats_on(y, first), place)
     with b.each(whole, count, QUAD) as first:
@@ -101,7 +101,7 @@ def _unpack_planes(
             for home, y in zip(homes, outputs, strict=True):
                 b.put(b.get(home, b.floats, slot), y, start)
         with broken:
-            for lane in (slot + i for i in range(b.lanes)):
+            for lane in (slot + i for i in reversed(range(b.lanes))):
                 place = b.read(targets, I32, lane)
                 for home, y in zip(homes, outputs, strict=True):
                     b.put(b.get(home, F32, lane), y, place)
