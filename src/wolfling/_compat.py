@@ -48,6 +48,8 @@ def stamp(first: torch.Tensor, second: torch.Tensor) -> tuple[int, ...]:
         return first.data_ptr(), second.data_ptr(), first._version, second._version
     except (AttributeError, RuntimeError):  # Tensors made in inference mode count no edits.
         return first.data_ptr(), second.data_ptr()
+
+
 def dispatch_mode(run: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> TorchDispatchMode:
     """Return a context in which every ATen operation goes to `run(function, args, kwargs)`."""
 

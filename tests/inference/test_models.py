@@ -143,8 +143,7 @@ def test_hooks_still_run_and_subclasses_stay_as_they_are():
 
 def test_layers_that_torch_pruned_or_parametrised_are_converted():
     model, x = mlp(), torch.randn(4, 30)
-    with torch.no_grad():
-        prune.l1_unstructured(model[0], "weight", 0.9)
+    prune.l1_unstructured(model[0], "weight", 0.9)
     parametrizations.weight_norm(model[1], dim=None)
     fast = wf.to_sparse(model, x, min_sparsity=0.5)
     assert sparse_names(fast) == ["0", "1", "2"]
@@ -210,7 +209,7 @@ def test_other_types_and_devices_are_refused():
     x = torch.randn(4, 30)
     with pytest.raises(TypeError, match=r"0\.weight is torch\.bfloat16"):
         wf.to_sparse(mlp().bfloat16(), x)
-    with pytest.raises(TypeError, match="on meta"):
+    with pytest.raises(ValueError, match="meta device"):
         wf.to_sparse(mlp().to("meta"), x)
     with pytest.raises(ValueError, match="min_sparsity"):
         wf.to_sparse(mlp(), x, min_sparsity=90)

@@ -68,6 +68,15 @@ def test_bad_indices_never_reach_a_kernel(key, damage, message):
         torch.ops.wolfling.sparse_linear(x, *parts, 20)
 
 
+def test_a_pruned_file_holds_the_model_before_its_conversion(tmp_path):
+    (model, example), path = zoo.build("resnet"), tmp_path / "model.safetensors"
+    with pytest.raises(TypeError, match="call to_sparse after loading"):
+        wf.save_pruned(converted(model, example), path)
+    wf.save_pruned(model, path)
+    loaded = wf.load_pruned(zoo.build("resnet", seed=1)[0], path)
+    assert_same_outputs(wf.to_sparse(loaded, example, min_sparsity=0.5), model, example)
+
+
 def test_the_operators_pass_torchs_checks():
     x = torch.randn(2, 6, 5, 5)
     conv, linear = converted(nn.Conv2d(6, 4, 3, 2, 1), x), converted(nn.Linear(5, 7), x)
@@ -79,7 +88,7 @@ def test_the_operators_pass_torchs_checks():
         torch.library.opcheck(operator.default, (x, *arguments), test_utils=tests)
 
 
-def test_export_compile_and_trace_see_the_operators():
+def test_export_and_compile_see_the_operators():
     model, example = zoo.build("resnet")
     fast, other = converted(model, example), torch.randn(3, 3, 12, 12)
     exported = torch.export.export(fast, (example,), dynamic_shapes=[{0: torch.export.Dim.AUTO}])

@@ -89,6 +89,11 @@ def savable(model: nn.Module) -> dict[str, Tensor]:
     """Return the tensors that go into the file, by name."""
     check_model(model)
     state = stored_tensors(model)
+    if any(name.rpartition(".")[2] in ("row_starts", "folded") for name in state):
+        raise TypeError(
+            "This is a copy from to_sparse, whose layers were chosen for one machine. Use the "
+            "pruned model here and call to_sparse after loading it, or save the copy's state_dict."
+        )
     for name, tensor in state.items():
         if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_quantized:
             raise TypeError(f"{name} is not a dense tensor, which is all that the file can hold.")

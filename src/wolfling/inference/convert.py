@@ -5,21 +5,21 @@ import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
 
 from wolfling import jit
-from wolfling.compress.copies import working_copy
+from wolfling.compress.copies import Model, working_copy
+from wolfling.compress.coverage import check_model
+from wolfling.compress.examples import Example, call, probing
 from wolfling.inference.attention import SplitAttention
 from wolfling.inference.baking import bake_weights
 from wolfling.inference.folding import fold_norms
 from wolfling.inference.loading import match_layers
 from wolfling.inference.observation import Usage, observe
 from wolfling.inference.surgery import Surgery, is_attention, sparse_class
-
-Model = TypeVar("Model", bound=nn.Module)
 
 _WORTH_TIMING = 0.4  # With fewer zeros, the nonzeros and their indices outweigh the dense weight.
 _MARGIN = 0.9  # A layer must save a tenth of its time, so that noise does not decide.
@@ -29,7 +29,7 @@ _ALL_DENSE = (
 )
 
 
-def to_sparse(model: Model, example: Any, *, min_sparsity: float | None = None) -> Model:
+def to_sparse(model: Model, example: Example, *, min_sparsity: float | None = None) -> Model:
     """Return a copy of a pruned model that skips its zeros, for inference on the CPU.
 
     `nn.Linear`, Hugging Face's `Conv1D`, the projections of `nn.MultiheadAttention`, `nn.Conv1d`
@@ -54,30 +54,25 @@ def to_sparse(model: Model, example: Any, *, min_sparsity: float | None = None) 
         True
     """
     _check(model, min_sparsity)
-    timed = min_sparsity is None
-    with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
+    with torch.inference_mode(False):
         copy = working_copy(model).eval()
-        bake_weights(copy)
-        copy.requires_grad_(False)
-        run = partial(_call, copy, example)
-        usage = observe(copy, run)
-        fold_norms(usage)
-        if not timed or jit.available():
-            surgery = _convert(
-                usage, _WORTH_TIMING if min_sparsity is None else min_sparsity, timed
-            )
-            lost_fusion = surgery.leave_fused_paths(copy)
-            if timed and lost_fusion and not _is_faster(run, partial(_run_undone, surgery, run)):
-                surgery.undo()
-            if not surgery.commit() and timed:
+        with probing(copy):
+            bake_weights(copy)
+            run = partial(call, copy.requires_grad_(False), example)
+            usage = observe(copy, run)
+            fold_norms(usage)
+            if min_sparsity is not None:
+                surgery = _convert(usage, min_sparsity, timed=False)
+                surgery.leave_fused_paths(copy)
+                surgery.commit()
+            elif jit.available() and not _convert_where_faster(copy, usage, run):
                 warnings.warn(_ALL_DENSE, stacklevel=2)
     copy.register_load_state_dict_pre_hook(match_layers)
     return copy
 
 
 def _check(model: nn.Module, min_sparsity: float | None) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}.")
+    check_model(model)
     if min_sparsity is not None and not 0 <= min_sparsity <= 1:
         raise ValueError(f"min_sparsity must be between 0 and 1, not {min_sparsity}.")
     for name, weight in model.named_parameters():
@@ -86,6 +81,16 @@ def _check(model: nn.Module, min_sparsity: float | None) -> None:
                 f"Sparse kernels run in float32 on the CPU, and {name} is {weight.dtype} on "
                 f"{weight.device}. Pass model.to('cpu', torch.float32)."
             )
+
+
+def _convert_where_faster(
+    model: nn.Module, usage: Mapping[nn.Module, Usage], run: Callable[[], object]
+) -> int:
+    """Return how many layers were replaced. If that cost a fused path, the whole must gain too."""
+    surgery = _convert(usage, _WORTH_TIMING, timed=True)
+    if surgery.leave_fused_paths(model) and not _is_faster(run, partial(_run_undone, surgery, run)):
+        surgery.undo()
+    return surgery.commit()
 
 
 def _convert(usage: Mapping[nn.Module, Usage], level: float, timed: bool) -> Surgery:
@@ -136,9 +141,3 @@ def _is_faster(new: Callable[[], object], old: Callable[[], object]) -> bool:
         if done >= 3 and (spent > 0.05 or best[0] < 0.5 * best[1]):
             break
     return best[0] < _MARGIN * best[1]
-
-
-def _call(model: nn.Module, example: Any) -> object:
-    if isinstance(example, Mapping):
-        return model(**example)
-    return model(*example) if isinstance(example, tuple | list) else model(example)

@@ -91,7 +91,9 @@ class Tiling:
             bands, band_height = _ceil(height, depth), depth
             # Lines start vectors of their own if that costs no more of them, as it is faster.
             lines, own = images * bands, _ceil(width, self.lanes)
-            line_sites = own * self.lanes if own * lines == _ceil(lines * width, self.lanes) else width
+            line_sites = (
+                own * self.lanes if own * lines == _ceil(lines * width, self.lanes) else width
+            )
             sites = lines * line_sites
             vectors = _ceil(sites, self.lanes) * depth
             tile_step, vector_step = self.lanes, 0

@@ -12,6 +12,7 @@ from wolfling.inference.kernels.locating import RUN_STEPS, Tables, lane_step, re
 from wolfling.inference.kernels.writer import Int, Writer
 from wolfling.jit.builder import F32, I32, I64, POINTER, Register, vector
 
+
 def write_pack(module: ir.Module, lanes: int) -> ir.Function:
     """`pack(x, count, depth, scratch, packed)` copies `count` channels of a tile."""
     b = Writer(module, "pack", lanes, POINTER, I64, I64, POINTER, POINTER)
