@@ -93,7 +93,8 @@ class SparseLinear(SparseLayer):
     def __init__(self, dense: Any, matrix: Matrix | None = None) -> None:
         transposed = not isinstance(dense, nn.Linear)
         weight = dense.weight.T if transposed else dense.weight
-        super().__init__(matrix or Matrix.from_dense(weight, dense.bias), *weight.shape, Window())
+        outputs, inputs = weight.shape
+        super().__init__(matrix or Matrix.from_dense(weight, dense.bias), outputs, inputs, Window())
         self.transposed = transposed
 
     def forward(self, input: Tensor) -> Tensor:

@@ -49,7 +49,7 @@ def _match(module: nn.Module, state: Mapping[str, Any], prefix: str, surgery: Su
     elif type(module) in NORMS and has("folded"):
         surgery.replace(module, FoldedNorm())
     if sparse_class(module) and module.bias is None and has("bias"):  # A folded norm's.
-        bias = nn.Parameter(torch.zeros(len(module.weight)), requires_grad=False)  # type: ignore[arg-type]
+        bias = nn.Parameter(torch.zeros(len(module.weight)), requires_grad=False)
         surgery.assign(module, "bias", bias)
     for name, child in module.named_children():
         _match(child, state, f"{prefix}{name}.", surgery)

@@ -25,6 +25,7 @@ class Planner:
 
     def __init__(self, matrix: Matrix, tiling: Tiling) -> None:
         self.matrix, self.tiling = matrix, tiling
+        self._in_use: dict[int, Schedule] = {}  # Racing threads may each have made one.
 
     def row(self, threads: int) -> Job:
         """Plan a linear layer on one contiguous row of at most `MAX_ROW` inputs."""
@@ -54,6 +55,7 @@ class Planner:
         return job._replace(workers=min(workers, job.tiles * job.chunks))
 
     def _job(self, schedule: Schedule, chunk: int) -> Job:
+        self._in_use[id(schedule)] = schedule
         starts, bundles, offsets, values, bias = (array.ctypes.data for array in schedule)
         sizes = self.tiling.channels, self.tiling.outputs, chunk, len(schedule.bias) // chunk
         return Job(starts, bundles, offsets, values, bias, *sizes)

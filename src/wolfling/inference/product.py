@@ -47,6 +47,10 @@ class Product:
         self.matrix, self.channels, self.window = matrix, channels, window
         self.outputs = matrix.bias.numel()
         matrix.check(self.outputs, channels * window.taps)
+        if jit.available():
+            self._planner = Planner(
+                matrix, Tiling(window, channels, self.outputs, _kernels().lanes)
+            )
         self._calls: dict[tuple[Any, ...], Call] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -56,8 +60,10 @@ class Product:
         key = (x.shape, x.stride(), x.dtype, x.is_cpu, threads.count())
         if (call := self._calls.get(key)) is None:
             self._check(x, x.shape[-1:])
-            if not (jit.available() and x.numel()):
-                return torch.nn.functional.linear(x, self._dense(), self.matrix.bias)
+            if not x.numel():
+                return x.new_empty(*x.shape[:-1], self.outputs)
+            if not jit.available():
+                return torch.nn.functional.linear(x, self._dense, self.matrix.bias)
             if x.dim() > 4:
                 return self.linear(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
             y = torch.empty(*x.shape[:-1], self.outputs, device="meta")
@@ -101,16 +107,12 @@ class Product:
         return call
 
     @cached_property
-    def _planner(self) -> Planner:
-        tiling = Tiling(self.window, self.channels, self.outputs, _kernels().lanes)
-        return Planner(self.matrix, tiling)
-
     def _dense(self) -> Tensor:
         return self.matrix.to_dense(self.channels * self.window.taps)
 
     def _convolve_densely(self, x: Tensor) -> Tensor:
         window = self.window
-        weight = self._dense().view(self.outputs, self.channels, *window.size)
+        weight = self._dense.view(self.outputs, self.channels, *window.size)
         padded = torch.nn.functional.pad(x, window.padding)
         return torch.conv2d(padded, weight, self.matrix.bias, window.stride, 0, window.dilation)
 

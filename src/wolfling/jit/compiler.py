@@ -14,7 +14,7 @@ _lock = threading.Lock()
 
 
 class Compiled:
-    """Machine code, which lives as long as this object."""
+    """Machine code, which lives as long as this object or any of its functions."""
 
     def __init__(self, module: ir.Module) -> None:
         with _lock:
@@ -27,7 +27,9 @@ class Compiled:
 
     def function(self, name: str, *argument_types: Any, convention: Any = ctypes.CFUNCTYPE) -> Any:
         """Return a function that, by default, releases the GIL while it runs."""
-        return convention(None, *argument_types)(self._engine.get_function_address(name))
+        function = convention(None, *argument_types)(self._engine.get_function_address(name))
+        function.owner = self
+        return function
 
 
 def optimise(module: ir.Module, machine: llvm.TargetMachine) -> llvm.ModuleRef:

@@ -19,9 +19,9 @@ class Kernels:
 
     def __init__(self) -> None:
         self.lanes = host().lanes
-        self._compiled = Compiled(write_module(self.lanes, host().registers))
+        compiled = Compiled(write_module(self.lanes, host().registers))
         self.tiles, self.row = (
-            self._compiled.function(name, ctypes.c_char_p, *[ctypes.c_void_p] * 3)
+            compiled.function(name, ctypes.c_char_p, *[ctypes.c_void_p] * 3)
             for name in ("run_tiles", "run_row")
         )
 

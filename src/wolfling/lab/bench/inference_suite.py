@@ -41,7 +41,7 @@ def compare_layers(cases: Mapping[str, Case], rounds: int) -> tuple[str, list[Ro
     rows: list[dict[str, Any]] = []
     for name, case in cases.items():
         layer, x = _build(case)
-        work = {"torch": partial(layer, x), **_onnx_peers(layer, x)}
+        work: dict[str, Work] = {"torch": partial(layer, x), **_onnx_peers(layer, x)}
         for level in LEVELS:
             pruned = _pruned(layer, level)
             work[f"{level}%"] = partial(wf.to_sparse(pruned, x, min_sparsity=0), x)
@@ -70,10 +70,10 @@ def compare_layers(cases: Mapping[str, Case], rounds: int) -> tuple[str, list[Ro
 def compare_model(case: Case, rounds: int) -> tuple[str, list[Row]]:
     model, x = _build(case)
     folded = wf.to_sparse(model, x, min_sparsity=1)  # It folds BatchNorm, and nothing is sparse.
-    work = {"torch": partial(folded, x), **_onnx_peers(model, x)}
+    work: dict[str, Work] = {"torch": partial(folded, x), **_onnx_peers(model, x)}
     if x.dim() == 4:
         layout = torch.channels_last
-        in_layout = copy.deepcopy(folded).to(memory_format=layout)  # type: ignore[call-overload]
+        in_layout = copy.deepcopy(folded).to(memory_format=layout)
         work["torch, channels last"] = partial(in_layout, x.contiguous(memory_format=layout))
     dense_peers, conversions = [name for name in work if name != _INT8], {}
     for level in LEVELS:
@@ -123,7 +123,7 @@ def _with_csr(layer: Any, x: Tensor) -> Work:
         indices = csr.crow_indices().int(), csr.col_indices().int()
         weight = torch.sparse_csr_tensor(*indices, csr.values(), csr.shape)
     bias = layer.bias.detach()
-    if isinstance(layer, nn.Conv2d):
+    if x.dim() == 4:
         unfold = nn.Unfold(layer.kernel_size, layer.dilation, layer.padding, layer.stride)
         return lambda: torch.addmm(bias[:, None], weight, unfold(x).transpose(0, 1).flatten(1))
     if len(x) == 1:
