@@ -44,14 +44,12 @@ class Job(NamedTuple):
     pitch: Any = 0
     halo: Any = 0
     panel: Any = 0
-    # Tiles. Lane `i` of vector `j` of tile `t` holds site `t * tile_step + j * vector_step + i`.
+    # The tiles, which share the vectors evenly.
     tiles: Any = 0
-    depth: Any = 0
     vectors: Any = 0
     sites: Any = 0
     line_sites: Any = 0
-    tile_step: Any = 0
-    vector_step: Any = 0
+    is_banded: Any = 0
     bands: Any = 0
     band_height: Any = 0
     # The convolution.

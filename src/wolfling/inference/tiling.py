@@ -11,9 +11,10 @@ tile is simply the next positions. A *site* is the position of a lane in its til
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,13 +24,28 @@ from wolfling.inference.window import Window
 BLOCK_BYTES = 28 * 1024
 """A packed block all but fills the usual first-level cache, of 32 KiB."""
 
-PANEL_BYTES = 192 * 1024
+PANEL_BYTES = 128 * 1024
 """The sums of a *panel* of chunks, which share one packing, stay in the second-level cache."""
 
 CHUNK = 256
-FLAT_DEPTH = 4
+"""The most rows in a chunk."""
+
 MAX_TAPS = 1024
 """Offsets have 16 bits, and must reach every tap of one channel."""
+
+FLAT_DEPTH = 4
+"""The most vectors in a tile without bands. More would leave too few channels in a block."""
+
+
+class Cut(NamedTuple):
+    """One way to divide the output's positions. A line of a band has `line_sites` sites."""
+
+    tiles: int
+    vectors: int
+    sites: int
+    line_sites: int
+    bands: int
+    band_height: int
 
 
 @dataclass(frozen=True)
@@ -54,13 +70,9 @@ class Tiling:
         return (self.window.stride if self.is_banded else self.window.size)[0] * self.window.size[1]
 
     @cached_property
-    def max_depth(self) -> int:
-        return MAX_DEPTH if self.is_banded else FLAT_DEPTH
-
-    @cached_property
     def pitch(self) -> int:
         """Vectors in a plane."""
-        return self.max_depth + self.halo
+        return MAX_DEPTH + self.halo if self.is_banded else FLAT_DEPTH
 
     @cached_property
     def block(self) -> int:
@@ -74,6 +86,10 @@ class Tiling:
     def chunk(self) -> int:
         return chunk_size(self.outputs, BUNDLE)
 
+    @cached_property
+    def chunks(self) -> int:
+        return _ceil(self.outputs, self.chunk)
+
     def offsets(self) -> np.ndarray:
         """Return where each column of a block finds its first vector."""
         height, width = self.window.size
@@ -84,56 +100,46 @@ class Tiling:
 
     def fields(self, shape: Sequence[int], nonzeros: int, workers: int) -> dict[str, int]:
         """Return the fields of a `Job` that tile an output of `(images, height, width)`."""
-        images, height, width = shape
-        if self.is_banded:
-            depths = range(1, min(self.max_depth, height) + 1)
-            depth = min(depths, key=lambda depth: self._cost(shape, depth, nonzeros, workers))
-            bands, band_height = _ceil(height, depth), depth
-            # Lines start vectors of their own if that costs no more of them, as it is faster.
-            lines, own = images * bands, _ceil(width, self.lanes)
-            line_sites = (
-                own * self.lanes if own * lines == _ceil(lines * width, self.lanes) else width
-            )
-            sites = lines * line_sites
-            vectors = _ceil(sites, self.lanes) * depth
-            tile_step, vector_step = self.lanes, 0
-        else:
-            bands, band_height, sites, line_sites = height, 1, math.prod(shape), width
-            vectors = _ceil(sites, self.lanes)
-            depth = _even_part(vectors, self.max_depth, 1)
-            tile_step, vector_step = depth * self.lanes, self.lanes
-        chunks, sums = _ceil(self.outputs, self.chunk), self.chunk * depth * self.lanes
-        panel = _even_part(chunks, max(PANEL_BYTES // (4 * sums), 1), 1)
+        cuts = self._in_bands(*shape) if self.is_banded else self._in_order(shape, workers)
+        cut = min(cuts, key=lambda cut: self._cycles(cut, nonzeros, workers))
+        sums = self.chunk * _ceil(cut.vectors, cut.tiles) * self.lanes
+        panel = _even_part(self.chunks, max(PANEL_BYTES // (4 * sums), 1), 1)
         slots = self.planes * self.pitch
         tables = (slots + self.pitch + (slots + 1) * RUN_WORDS) * self.lanes
-        packed = slots * self.block * self.lanes
-        return {
-            "scratch": _ceil(tables + packed + panel * sums, 1024) * 1024,
+        scratch = tables + slots * self.block * self.lanes + panel * sums
+        return cut._asdict() | {
+            "scratch": _ceil(scratch, 1024) * 1024,
             "block": self.block,
             "planes": self.planes,
             "pitch": self.pitch,
             "halo": self.halo,
             "panel": panel,
-            "tiles": _ceil(vectors, depth),
-            "depth": depth,
-            "vectors": vectors,
-            "sites": sites,
-            "line_sites": line_sites,
-            "tile_step": tile_step,
-            "vector_step": vector_step,
-            "bands": bands,
-            "band_height": band_height,
+            "is_banded": self.is_banded,
         }
 
-    def _cost(self, shape: Sequence[int], depth: int, nonzeros: int, workers: int) -> float:
-        """Estimate the cycles of the busiest worker, in bands of `depth` lines."""
-        images, height, width = shape
-        tiles = _ceil(images * _ceil(height, depth) * width, self.lanes)
-        chunks = _ceil(self.outputs, self.chunk)
-        share = _ceil(tiles * chunks, workers) / chunks
-        packing = 2 * self.channels * self.planes * (depth + self.halo)
+    def _in_bands(self, images: int, height: int, width: int) -> Iterator[Cut]:
+        for depth in range(1, min(MAX_DEPTH, height) + 1):
+            bands = _ceil(height, depth)
+            lines = images * bands
+            tiles = _ceil(lines * width, self.lanes)
+            # Lines start vectors of their own if that takes no more of them, as it packs faster.
+            line_sites = tiles // lines * self.lanes if tiles % lines == 0 else width
+            yield Cut(tiles, tiles * depth, lines * line_sites, line_sites, bands, depth)
+
+    def _in_order(self, shape: Sequence[int], workers: int) -> Iterator[Cut]:
+        sites = math.prod(shape)
+        vectors = _ceil(sites, self.lanes)
+        fewest = _ceil(vectors, FLAT_DEPTH)
+        for tiles in range(fewest, min(fewest + workers - 1, vectors) + 1):
+            yield Cut(tiles, vectors, sites, shape[2], shape[1], 1)
+
+    def _cycles(self, cut: Cut, nonzeros: int, workers: int) -> float:
+        """Estimate the busiest worker's time. The arithmetic is bound by two loads a cycle."""
+        depth = cut.vectors / cut.tiles
+        tiles = _ceil(cut.tiles * self.chunks, workers) / self.chunks
         arithmetic = nonzeros * (depth + 1.5) / 2 + 4 * self.outputs * depth
-        return share * arithmetic + math.ceil(share) * packing
+        packing = 3 * self.channels * self.planes * (depth + self.halo)
+        return tiles * arithmetic + math.ceil(tiles) * packing
 
 
 def chunk_size(outputs: int, bundle: int) -> int:

@@ -76,7 +76,7 @@ def _write_tiles(module: ir.Module, lanes: int, registers: int) -> ir.Function:
         tile, low = divmod(pair := b.read(cursor, I64), job.chunks)
         chunks = (last - pair).min(job.chunks - low).min(job.panel)
         b.put(pair + chunks, cursor)
-        depth = job.depth.min(job.vectors - tile * job.depth)
+        depth = job.vectors * (tile + 1) // job.tiles - job.vectors * tile // job.tiles
         b.run(locate, tile, depth, scratch)
         with b.each(0, (job.channels + job.block - 1) // job.block) as block:
             channel = block * job.block

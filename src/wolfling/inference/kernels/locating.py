@@ -66,14 +66,16 @@ def write_locate(module: ir.Module, lanes: int) -> ir.Function:
     job, (tile, depth, scratch) = b.job, b.arguments
     tables = Tables.at(b, scratch)
     b.put(I32(0), tables.runs)
+    first = Int(b, b.select(job.is_banded.equals(1), tile, job.vectors * tile // job.tiles))
     with b.each(0, depth + job.halo) as j:
-        site = b.iota + (tile * job.tile_step + j * job.vector_step)
+        in_band = job.is_banded * j
+        site = b.iota + (first + j - in_band) * lanes
         line, x = divmod(site.min(job.sites - 1), job.line_sites)
         is_real = (site < job.sites) & (x < job.out_width)
         x = x.min(job.out_width - 1)
         image, band = divmod(line, job.bands)
         y = (band * job.band_height).min(job.out_height - job.band_height)
-        y += b.select(job.vector_step.equals(0), j, I64(0))
+        y += in_band
         b.put(image * job.out_image + y * job.out_y + x * job.out_x, tables.targets, j * lanes)
         with b.each(0, job.planes) as plane:
             down, across = divmod(plane, job.kernel_width)

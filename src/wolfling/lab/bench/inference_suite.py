@@ -25,7 +25,7 @@ LEVELS = (70, 90, 95)
 """The percentages of zeros, which lie at random in every linear and convolutional layer."""
 
 _ONNX, _INT8 = "ONNX Runtime, fp32", "ONNX Runtime, int8"
-_SPIN = 0.05  # Seconds that an idle thread pool may keep its cores busy.
+_SETTLE = 0.04  # Seconds for an idle pool to stop spinning, or a woken one to spread over cores.
 
 Work = Callable[[], object]
 
@@ -140,7 +140,10 @@ def _time(work: Mapping[str, Work], rounds: int) -> Times:
         nonlocal awake
         pool = name if name in (_ONNX, _INT8) else "torch"
         if pool != awake and torch.get_num_threads() > 1:
-            time.sleep(_SPIN)
+            time.sleep(_SETTLE)
+            settled = time.perf_counter() + _SETTLE
+            while time.perf_counter() < settled:
+                work[name]()
         awake = pool
         first = seconds(work[name])  # It also brings the weights back into the cache.
         repeats = max(1, min(200, int(0.01 / first)))
