@@ -10,6 +10,8 @@ import torch
 from torch import nn
 
 import wolfling as wf
+from wolfling.engine.layout import Layout
+from wolfling.methods import stages
 
 OPTIMIZERS = {
     "SGD": partial(wf.SGD, lr=1e-2, momentum=0.9),
@@ -106,6 +108,12 @@ def snapshot(optimizer):
         | {name: torch.as_tensor(value).clone() for name, value in optimizer.state[param].items()}
         for param in params_of(optimizer)
     ]
+
+
+def update_layout(optimizer):
+    """The tables and passes of the kernel that has updated an optimizer's first tensor."""
+    bucket = next(iter(optimizer._stepper.plan.buckets.values()))
+    return Layout(bucket.entries[0].step.programs[stages.update], bucket.table.buffers)
 
 
 def python(code, *args, **options):

@@ -21,6 +21,7 @@ from wolfling.optim.classic import SGD, Adadelta, Adagrad, Adam, AdamW, NAdam, R
 from wolfling.optim.frank_wolfe import SFW, FWAdaBound
 from wolfling.optim.reports import Diagnosis, diagnose, state_bytes
 from wolfling.optim.sensitive import GSAdam, GSRMSprop
+from wolfling.optim.sparsity import Sparsity
 from wolfling.rules.sensitivity import GradientSensitive
 from wolfling.sets import (
     Ball,
@@ -67,6 +68,7 @@ __all__ = [
     "Optimizer",
     "RMSprop",
     "Simplex",
+    "Sparsity",
     "SpectralBall",
     "SpectralKSupport",
     "Summary",

@@ -9,13 +9,22 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ELEMENTWISE, ON_SETS, SETS, feed, identical, noise, parameters, python
+from support import (
+    ELEMENTWISE,
+    ON_SETS,
+    SETS,
+    feed,
+    identical,
+    noise,
+    parameters,
+    python,
+    update_layout,
+)
 
 import wolfling as wf
 from wolfling import ops
-from wolfling.engine.cpu import select
+from wolfling.engine.cpu import topk
 from wolfling.engine.cpu.kernel import write_module
-from wolfling.engine.layout import Layout
 from wolfling.jit import compiler, threads
 
 LARGE = (70, 1001), (33,), (4097, 3)
@@ -93,7 +102,7 @@ os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) if child else 0)
     pattern=st.sampled_from(["normal", "ties", "zeros", "sorted", "spikes"]),
     seed=st.integers(0, 99),
 )
-def test_the_sampled_cut_is_exact(size, fraction, pattern, seed):
+def test_the_sampled_threshold_is_exact(size, fraction, pattern, seed):
     x = noise(size, seed)
     x = {
         "normal": x,
@@ -102,8 +111,8 @@ def test_the_sampled_cut_is_exact(size, fraction, pattern, seed):
         "sorted": x.sort().values,
         "spikes": x * 1e4 ** (torch.arange(size) % 9 == 0),
     }[pattern]
-    expected = [float(value) for value in ops.cut(x.double(), fraction)]
-    assert select.cut(x, fraction) == pytest.approx(expected, rel=1e-5)
+    expected = [float(value) for value in ops.topk_stats(x.double(), fraction)]
+    assert topk.topk_stats(x, fraction) == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize("build", fused_builds[::3])
@@ -111,11 +120,12 @@ def test_the_sampled_cut_is_exact(size, fraction, pattern, seed):
 def test_kernels_compile_and_vectorise_for_neon(build, dtype):
     optimizer = build(parameters(dtype=dtype))
     feed(optimizer, 1)
-    program = optimizer._plans[0].fused[0].members[0].program
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple("aarch64-linux-gnu").create_target_machine("cortex-a53")
-    assembly = machine.emit_assembly(compiler.optimise(write_module(Layout(program)), machine))
+    assembly = machine.emit_assembly(
+        compiler.optimise(write_module(update_layout(optimizer)), machine)
+    )
     assert re.search(r"\bfmla\s+v\d+\.4s", assembly)
     assert set(re.findall(r"\bbl\s+(\w+)", assembly)) <= {
         "pow",

@@ -90,7 +90,7 @@ def test_kernels_compile_for_a_gpu_with_wide_loads(tmp_path):
     code = """
 import support, torch, triton, wolfling as wf
 from triton.backends.compiler import GPUTarget
-from wolfling.engine.gpu.launch import compile_for_gpu
+from wolfling.engine.gpu.bucket import OPTIONS, compile_for_gpu
 for cls, state_dtype, dtype in [
     (wf.FWAdaBound, torch.float32, torch.float32),
     (wf.GSAdam, torch.int8, torch.float16),
@@ -98,10 +98,10 @@ for cls, state_dtype, dtype in [
 ]:
     optimizer = cls(support.parameters(dtype=dtype), state_dtype=state_dtype)
     support.feed(optimizer, 1)
-    kernel = compile_for_gpu(optimizer._plans[0].fused[0].members[0].program)
-    types = {"owners": "*i64", "table": "*i64", "scalars": "*fp64", "tensors": "i32"}
+    kernel = compile_for_gpu(support.update_layout(optimizer))
+    types = {"owners": "*i64", "table": "*i64", "scalars": "*fp64"}
     source = triton.compiler.ASTSource(kernel, types)
-    built = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": 8})
+    built = triton.compile(source, GPUTarget("cuda", 90, 32), OPTIONS)
     print(len(built.asm["cubin"]) > 0 and "ld.global.v4" in built.asm["ptx"])
 """
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}

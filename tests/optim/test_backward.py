@@ -34,7 +34,7 @@ def test_the_weights_are_those_of_the_ordinary_loop(build):
             model[3].requires_grad_(step > 1)
             backward(model, step)
             if early:
-                assert all(param.grad is None for param in model.parameters())
+                assert not any(type(param.grad) is torch.Tensor for param in model.parameters())
             else:
                 optimizer.step()
                 optimizer.zero_grad()

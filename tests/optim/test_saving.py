@@ -139,7 +139,7 @@ def damaged(change, cls=wf.Adam, shapes=()):
         ("has 1 parameters", lambda: damaged(len, shapes=[(3,)])),
         ("comes from AdamW", lambda: damaged(len, wf.AdamW)),
         ("2 parameter groups", lambda: damaged(lambda s: s["param_groups"].append({}))),
-        ("format 2.*upgrade", lambda: damaged(lambda s: s["param_groups"][0].update(format=2))),
+        ("format 3.*upgrade", lambda: damaged(lambda s: s["param_groups"][0].update(format=3))),
         ("lr must", lambda: damaged(lambda s: s["param_groups"][0].update(lr=-1))),
         ("block scales", lambda: damaged(lambda s: s["state"][1].pop("exp_avg_scale"))),
         (

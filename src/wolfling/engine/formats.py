@@ -1,7 +1,7 @@
-"""Small number formats and their unbiased rounding, written once for every back end.
+"""The low-precision formats and their unbiased rounding, written once for every back end.
 
-`encode` returns values that the format's dtype holds exactly, and `decode` takes them widened to
-32 bits. `noise` is a uniform 32-bit integer for each entry.
+`encode` returns codes that the format's `code_dtype` holds exactly, and `decode` takes them widened
+to 32 bits. `noise` is a uniform 32-bit integer for each entry.
 """
 
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from wolfling.ops import Value, clamp, from_bits, maximum, minimum, to_bits, where
+from wolfling.ops import Value, clamp, from_bits, maximum, minimum, single, to_bits, to_count, where
 
 BLOCK = 256
 """How many int8 codes share one scale."""
@@ -29,19 +29,38 @@ class Format:
     """How values are stored.
 
     Attributes:
-        encode: Maps a value, noise and, for a block format, the scale to what is stored.
-        decode: For a block format, maps a code and the scale to a value.
+        code_dtype: What the stored bytes are read and written as.
+        encode: Maps a value, noise and, for a block format, the scale to a code.
+        decode: Maps a code and, for a block format, the scale to a value.
         scale: For a block format, maps the block's largest finite magnitude to its scale.
     """
 
     dtype: torch.dtype
+    code_dtype: torch.dtype
     resolution: float
     encode: Callable[..., Value]
-    decode: Callable[[Value, Value], Value] | None = None
+    decode: Callable[..., Value]
     scale: Callable[[Value], Value] | None = None
 
+    def store(
+        self, value: Value, index: Value, seed: Value, block_peak: Callable[[Value], Value]
+    ) -> tuple[Value, Value | None]:
+        """Return the codes of some values, and the scale of each one's block if there is one.
 
-def noise(index: Value, step: Value) -> Value:
+        Args:
+            index: Each value's place in memory.
+            seed: A whole number that differs from step to step.
+            block_peak: Gives each block's largest number, leaving out NaN.
+        """
+        noise = _noise(index, to_count(seed))
+        if not self.scale:
+            return self.encode(value, noise), None
+        magnitude = abs(single(value))
+        scale = self.scale(block_peak(magnitude + 0.0 * magnitude))  # NaN where it is infinite.
+        return self.encode(value, noise, scale), scale
+
+
+def _noise(index: Value, step: Value) -> Value:
     """Rounding bits from counters alone, so that replicas and thread counts agree.
 
     The golden-ratio stride spreads them evenly over a tensor. The offset is a hash (MurmurHash3's
@@ -53,30 +72,29 @@ def noise(index: Value, step: Value) -> Value:
     return index * _GOLDEN + (key ^ _top(key, 16))
 
 
-def finite_magnitude(value: Value) -> Value:
-    """The magnitude, or NaN if it is infinite. A block's scale leaves NaN out."""
-    return abs(value) + 0.0 * value
-
-
 def _top(bits: Value, count: int) -> Value:
     return (bits >> (32 - count)) & ((1 << count) - 1)
 
 
-def _shorten(value: Value, noise: Value, dropped: int) -> Value:
-    """Drop mantissa bits, rounding away from zero with the probability that they make up."""
+def _dither(value: Value, noise: Value, dropped: int) -> Value:
+    """Return float32 bits that round without bias once their last few are dropped."""
     bits = minimum(to_bits(value), _QUIET_NAN)  # The largest NaNs would carry into the sign.
-    return from_bits((bits + _top(noise, dropped)) & -(1 << dropped))
+    return bits + _top(noise, dropped)
 
 
 def _to_bfloat16(value: Value, noise: Value) -> Value:
-    return _shorten(value, noise, 16)
+    return _dither(value, noise, 16) >> 16
+
+
+def _from_bfloat16(code: Value) -> Value:
+    return from_bits(code << 16)
 
 
 def _to_float16(value: Value, noise: Value) -> Value:
     # Lifting the subnormal values into the lowest binade gives them the same even spacing.
     magnitude = abs(value)
     lift = where(magnitude < 2.0**-14, 2.0**-14, 0.0)
-    rounded = _shorten(magnitude + lift, noise, 13) - lift
+    rounded = from_bits(_dither(magnitude + lift, noise, 13) & -(1 << 13)) - lift
     return from_bits(to_bits(rounded) | (to_bits(value) & _SIGN))
 
 
@@ -118,22 +136,24 @@ def _decode_square(code: Value, scale: Value) -> Value:
 
 
 _HALVES = {
-    torch.bfloat16: Format(torch.bfloat16, 2.0**-7, _to_bfloat16),
-    torch.float16: Format(torch.float16, 2.0**-10, _to_float16),
+    torch.bfloat16: Format(torch.bfloat16, torch.int16, 2.0**-7, _to_bfloat16, _from_bfloat16),
+    torch.float16: Format(torch.float16, torch.float16, 2.0**-10, _to_float16, lambda code: code),
 }
-_BLOCKS = {
-    "signed": Format(
-        torch.int8, 2.0**-3, _encode_signed, _decode_signed, _scale_below(_SIGNED_DOUBLINGS)
-    ),
-    "square": Format(
-        torch.int8, 2.0**-3, _encode_square, _decode_square, _scale_below(_SQUARE_DOUBLINGS)
-    ),
-}
+_INT8 = torch.int8, torch.int8, 2.0**-3
+_SIGNED = Format(*_INT8, _encode_signed, _decode_signed, _scale_below(_SIGNED_DOUBLINGS))
+_SQUARE = Format(*_INT8, _encode_square, _decode_square, _scale_below(_SQUARE_DOUBLINGS))
 
 
-def format_of(dtype: torch.dtype | None, kind: str = "signed") -> Format | None:
+def format_of(dtype: torch.dtype, is_square: bool = False) -> Format | None:
     """The format of values stored as `dtype`, or None if they are stored as they are computed."""
-    return _BLOCKS[kind] if dtype == torch.int8 else _HALVES.get(dtype) if dtype else None
+    if dtype == torch.int8:
+        return _SQUARE if is_square else _SIGNED
+    return _HALVES.get(dtype)
+
+
+def scales_of(name: str) -> str:
+    """The name under which the state holds a slot's block scales."""
+    return f"{name}_scale"
 
 
 def working_dtype(weight: torch.dtype) -> torch.dtype:

@@ -1,35 +1,53 @@
 """The tables from which a program's kernels, on any device, learn of their tensors."""
 
-from typing import Any
+from collections.abc import Hashable, Iterable
+from typing import TypeAlias
+
+import torch
 
 from wolfling.engine.formats import BLOCK, working_dtype
-from wolfling.engine.passes import split
+from wolfling.engine.lowering import lower
+from wolfling.engine.passes import CALLS, split
 from wolfling.engine.program import Program
+from wolfling.ops.table import Barrier, Leaf
 
 CHUNK = 16 * BLOCK
-"""Tensors are cut into chunks of this many entries, and threads share out the chunks."""
+"""Tensors are divided into chunks of this many entries, and threads share out the chunks."""
+
+HEADER = ("count", "first chunk", "options", "fingerprint")
+"""The words that come before the buffers' addresses in each tensor's row of the address table."""
+
+Buffers: TypeAlias = tuple[tuple[str, torch.dtype], ...]
+"""The name and dtype of each tensor in the address table, the weights and gradient first."""
 
 
 class Layout:
-    """Where a program's kernels find things.
+    """Where a program's kernels find things. Each table has a row for each tensor or chunk.
 
     Attributes:
-        places: The dtype of each tensor that the kernels address.
-        rows: The rows of the table: each tensor's count, first entry, first chunk and addresses.
+        dtypes: The dtype of each buffer.
+        addresses: The columns of the address table, which all of a step's stages share.
+        temporaries: The columns of a second one, for what passes hand on to each other.
+        scalars: The columns of per-tensor values. `"size"` is 0 for a tensor that is left out.
+        partials: The columns of each chunk's share in the reductions.
     """
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, buffers: Buffers) -> None:
         self.program, self.passes = program, split(program)
+        self.loops = [lower(program, sweep) for sweep in self.passes]
         self.working = working_dtype(program.dtype)
-        self.places = {"grad": program.dtype, "weight": program.dtype, **program.places}
-        for sweep in self.passes:
-            for place in (*sweep.loads.values(), *sweep.stores):
-                self.places.setdefault(place, self.working)
-        self.rows = _numbered(["count", "first entry", "first chunk", *self.places])
-        self.scalars = _numbered([node for sweep in self.passes for node in sweep.scalars])
-        reductions = [node for sweep in self.passes for node in sweep.reductions]
-        self.partials = _numbered([(node, part) for node in reductions for part in range(2)])
+        self.addresses = _numbered([*HEADER, *dict(buffers)])
+        used = (name for one in self.passes for name in (*one.loads.values(), *one.stores))
+        self.temporaries = _numbered(name for name in used if name not in self.addresses)
+        self.dtypes = dict(buffers) | dict.fromkeys(self.temporaries, self.working)
+        self.prologues = [
+            [node for node in (*sweep.scalars, *loop.seeds) if node.op is not Leaf.CONSTANT]
+            for sweep, loop in zip(self.passes, self.loops, strict=True)
+        ]
+        self.scalars = _numbered(["size", "first entry", *sum(self.prologues, [])])  # noqa: RUF017
+        sums = [n for n in program.nodes if n.is_barrier and n.op not in (*CALLS, Barrier.COLLECT)]
+        self.partials = _numbered((node, part) for node in sums for part in range(2))
 
 
-def _numbered(items: list[Any]) -> dict[Any, int]:
-    return {item: number for number, item in enumerate(items)}
+def _numbered(items: Iterable[Hashable]) -> dict:
+    return {item: number for number, item in enumerate(dict.fromkeys(items))}

@@ -1,184 +1,211 @@
-"""Decides how each tensor of a group is stepped, and notices when that no longer holds.
+"""Decides which back end steps each tensor, and follows the tensors as they change.
 
-Making a plan checks everything and costs tens of microseconds a tensor. Keeping one costs a few
-calls that each loop over all the tensors in C.
+Checking a tensor costs tens of microseconds. After that, a step only confirms that it is as it was.
+One that is not is checked again by itself, and a gradient may come and go at no cost.
 """
 
-import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Mapping, MutableMapping
 from itertools import chain
-from operator import is_
+from operator import attrgetter, is_
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 
-from wolfling.engine import plain, shards, storage
-from wolfling.engine.cpu.addresses import Addresses
-from wolfling.engine.cpu.kernel import compile_program
-from wolfling.engine.cpu.launch import Launch
-from wolfling.engine.gpu import launch as gpu
-from wolfling.engine.member import Member, RefusedError
-from wolfling.engine.program import Source
-from wolfling.engine.recipe import Recipe
-from wolfling.engine.update import rest, screen, update
+from wolfling.engine import backends, shards, strides
+from wolfling.engine.bucket import Answers, Arguments, Bucket, Mask
+from wolfling.engine.entry import Entry, RefusedError, Settings, Tensors, check_gradient
+from wolfling.engine.state import COUNTER_HEADROOM
+from wolfling.methods.base import Stage
+from wolfling.methods.spec import StepSpec
 
-_LAUNCHERS: dict[str, list[type[Launch]]] = {
-    "auto": [Launch],
-    "triton": [gpu.Launch, Launch],
-    "torch": [],
-}
+_GRAD = attrgetter("grad")
+_NONE: Arguments = {}
 
 
 class Plan:
-    """The step of some parameters under one recipe.
+    """The step of some groups. A position counts their parameters from first to last.
 
     Attributes:
-        backends: The names of the back ends that it uses.
+        entries: By position, the tensors that have been checked.
+        unfitted: Those of them whose method has yet to be fitted.
+        version: Goes up whenever `entries` changes.
     """
 
-    def __init__(
+    def __init__(self) -> None:
+        self.params: list[Tensor] = []
+        self.groups: list[Settings] = []
+        self.sizes: list[int] = []
+        self.entries: dict[int, Entry] = {}
+        self.unfitted: dict[int, Entry] = {}
+        self.buckets: dict[Hashable, Bucket] = {}
+        self.version, self._steps = 0, 0
+        self._owners: list[tuple[Settings, int]] = []
+        self._keys: dict[int, Any] = {}
+        self._waiting: set[int] = set()
+        self._staged: set[int] = set()
+
+    def is_for(self, groups: list[Settings], lists: list[list[Tensor]]) -> bool:
+        """Tell whether these are still its groups, and these their parameters."""
+        return (
+            groups == self.groups
+            and list(map(len, lists)) == self.sizes
+            and all(map(is_, chain.from_iterable(lists), self.params))
+        )
+
+    def regroup(self, groups: list[Settings], lists: list[list[Tensor]]) -> None:
+        """Take other groups, keeping the entries whose position and settings are the same."""
+        params, sizes = list(chain.from_iterable(lists)), list(map(len, lists))
+        owners = [(g, i) for g, size in zip(groups, sizes, strict=True) for i in range(size)]
+        kept = {
+            p: entry
+            for p, entry in self.entries.items()
+            if p < len(params) and entry.param is params[p] and self._owners[p] == owners[p]
+        }
+        self.groups = []  # Until all is in order.
+        self.params, self.sizes, self._owners = params, sizes, owners
+        self._waiting = set(range(len(params))) - kept.keys()
+        self._rebuild(self._keep(kept) | (self.buckets.keys() - self._keys.values()))
+        self.groups = groups
+
+    def bind(self, state: MutableMapping[Tensor, Any]) -> Tensors:
+        """Gather and check all that the next step reads. Only missing state is created."""
+        params = self.params
+        tensors = Tensors(params, list(map(_GRAD, params)), list(map(state.get, params)))
+        for position in self._staged:
+            self._stage_gradient(self.entries[position], tensors)
+        changed = [e.position for bucket in self.buckets.values() for e in bucket.bind(tensors)]
+        if self._waiting:
+            changed += [p for p in self._waiting if self._is_stepped(p, tensors)]
+        self._steps += 1
+        if self._steps % (COUNTER_HEADROOM // 2) == 0:  # A counter may need widening.
+            changed = list({*changed, *self.entries})
+        if changed:
+            try:
+                self._examine(sorted(changed), tensors, state)
+            except BaseException:
+                self.groups, self.entries = [], {}  # The next step starts afresh.
+                raise
+        return tensors
+
+    def run(
         self,
-        recipe: Recipe,
-        params: list[Tensor],
-        states: list[storage.Stored],
-        values: list[float],
+        stage: Stage,
+        tensors: Tensors,
+        among: Mask | None = None,
+        arguments: Arguments = _NONE,
+    ) -> Answers:
+        """Run a stage at the positions that `among` marks, or else where there is a gradient."""
+        answers: Answers = {}
+        for bucket in self.buckets.values():
+            chosen = None if among is None else among[bucket.positions]
+            if chosen is not None and not chosen.any():
+                continue
+            for name, values in bucket.run(stage, tensors, chosen, arguments).items():
+                if values.ndim == 1:
+                    answers.setdefault(name, np.zeros(len(self.params)))[bucket.positions] = values
+                else:
+                    values[:, 0] = bucket.positions[values[:, 0].astype(np.int64)]
+                    answers[name] = np.concatenate([answers.get(name, values[:0]), values])
+        return answers
+
+    def add_over_shards(self, answer: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Turn each shard's answer into its whole tensor's, in one exchange for each placement."""
+        for positions in self.sharded().values():
+            like = self.params[positions[0]]
+            parts = torch.from_numpy(answer[positions]).to(like.device)
+            answer[positions] = shards.total(parts, like).cpu().numpy()
+        return answer
+
+    def sharded(self) -> Mapping[Hashable, list[int]]:
+        """Return the positions of the sharded entries, by placement."""
+        found = defaultdict(list)
+        for position in sorted(p for p, entry in self.entries.items() if entry.is_sharded):
+            found[shards.placement(self.params[position])].append(position)
+        return found
+
+    def rebind(self, entries: list[Entry], tensors: Tensors) -> None:
+        """Accept that the step itself has changed the marks or codes of these entries."""
+        for entry in entries:
+            entry.trust(tensors.states[entry.position])
+        self._rebuild({self._keys[entry.position] for entry in entries}, tensors)
+
+    def _spec(self, position: int) -> StepSpec:
+        settings, index = self._owners[position]
+        spec = settings.spec
+        if index in settings.exempt:
+            return spec.free
+        return spec.for_tensor(strides.real(self.params[position]))
+
+    def _is_stepped(self, position: int, tensors: Tensors) -> bool:
+        if tensors.grads[position] is not None:
+            return True
+        spec = self._owners[position][0].spec
+        if spec.averages and tensors.states[position]:
+            return True
+        is_trained = spec.method.stages and tensors.params[position].requires_grad
+        return bool(is_trained and self._spec(position).method.stages)
+
+    def _examine(
+        self, positions: list[int], tensors: Tensors, state: MutableMapping[Tensor, Any]
     ) -> None:
-        self.recipe, self.params, self.states = recipe, params, states
-        members = [Member(recipe, *pair) for pair in zip(params, states, strict=True)]
-        options = recipe.options(values)
-        for member in members:
-            member.conform(options)
-        self.outside = [member for member in members if member.is_outside]
-        self.lr = recipe.variables.index("lr")
+        """Check these tensors, complete their state, and give each to a back end."""
+        checked = [
+            Entry(p, tensors, self._owners[p][0], self._spec(p))
+            for p in positions
+            if self._is_stepped(p, tensors)
+        ]
+        self._waiting = self._waiting.union(positions) - {entry.position for entry in checked}
+        changed = set(positions)
+        keys = self._keep({p: entry for p, entry in self.entries.items() if p not in changed})
+        with torch.inference_mode(False), torch.no_grad():
+            for entry in checked:
+                position = entry.position
+                held = tensors.states[position] = state[entry.param]
+                entry.conform(held)
+                if entry.step.spec.method.needs_fit(held, entry.step.dtype):
+                    self.unfitted[position] = entry
+                backend = backends.choose(entry, tensors)
+                if backend.needs_weights_layout and self._stage_gradient(entry, tensors):
+                    self._staged.add(position)
+                self.entries[position] = entry
+                self._keys[position] = backend, backend.key(entry, tensors)
+                keys.add(self._keys[position])
+        self._rebuild(keys, tensors)
 
-        fusable = {member: launcher for member in members if (launcher := _launcher(member))}
-        self.overlapping = _overlapping(fusable)
-        self.plain = [m for m in members if m not in fusable or m in self.overlapping]
-        lots = defaultdict(list)
-        for member, launcher in fusable.items():
-            if member not in self.overlapping:
-                lots[launcher, member.program, member.weight.device].append(member)
-        self.fused = [_Fused(launcher, lot) for (launcher, *_), lot in lots.items()]
-        self.backends = {lot.launcher.name for lot in self.fused} | {"torch" for _ in self.plain}
-        self.entries = self._entries()
+    def _keep(self, entries: dict[int, Entry]) -> set[Any]:
+        """Go on with these entries alone, and return the keys of the buckets that others leave."""
+        left = {key for position, key in self._keys.items() if position not in entries}
+        self.entries = entries
+        self.unfitted = {p: entry for p, entry in self.unfitted.items() if p in entries}
+        self._keys = {p: key for p, key in self._keys.items() if p in entries}
+        self._staged &= entries.keys()
+        return left
 
-    def holds(self, recipe: Recipe, params: list[Tensor], states: list[storage.Stored]) -> bool:
-        """Tell whether this plan fits the next step, and if so take up its gradients."""
-        return (
-            recipe is self.recipe
-            and _same(params, self.params)
-            and _same(states, self.states)
-            and _same(self._entries(), self.entries)
-            and all(map(_Fused.holds, self.fused))
-            and all(map(self._stays_plain, self.plain))
-        )
+    def _rebuild(self, keys: set[Any], tensors: Tensors | None = None) -> None:
+        members = defaultdict(list)
+        for position, key in sorted(self._keys.items()):
+            if key in keys:
+                members[key].append(self.entries[position])
+        self.version += 1
+        for key in keys:
+            self.buckets.pop(key, None)
+        for key, entries in members.items():
+            self.buckets[key] = bucket = key[0](entries, key[1])
+            if tensors and (moved := bucket.bind(tensors)):
+                raise RefusedError(moved[0].param, "another thread changed it during the step")
 
-    def check(self, values: list[float]) -> None:
-        """Refuse numbers that a set would spread over a whole tensor, before anything changes."""
-        if self.recipe.constraint is None:
-            return
-        for member in self.outside if values[self.lr] else ():
-            if not shards.gather(member.whole).isfinite().all():
-                raise RefusedError(member.param, "its weights hold NaN or infinity")
-        for lot in self.fused:
-            if not lot.members[0].program.separable:
-                _require_finite(lot.members, lot.run(screen, values).answers())
-        if coupled := [member for member in self.plain if not member.program.separable]:
-            squares = [plain.run(member.traced(screen), member, values) for member in coupled]
-            _require_finite(coupled, torch.stack([s.to(squares[0]) for s in squares]).tolist())
-
-    def run(self, values: list[float]) -> None:
-        source = update if values[self.lr] else rest
-        if self.outside and source is update:
-            for member in self.outside:
-                member.enter()
-            self.outside, self.entries = [], self._entries()
-        for lot in self.fused:
-            lot.run(source, values)
-        for member in self.plain:
-            plain.run(member.traced(source), member, values)
-        torch.autograd.graph.increment_version(self.params)
-
-    def _entries(self) -> list[object]:
-        return list(chain.from_iterable(map(dict.values, self.states)))
-
-    def _stays_plain(self, member: Member) -> bool:
-        now = Member(self.recipe, member.param, member.state)
-        return (
-            now.program is member.program
-            and now.weight.is_set_to(member.weight)
-            and (member in self.overlapping or not _launcher(now))
-        )
-
-
-class _Fused:
-    """Tensors that share a kernel, and the proof that the addresses it holds are still theirs."""
-
-    def __init__(self, launcher: type[Launch], members: list[Member]) -> None:
-        self.launcher = launcher
-        self.members, self.params = members, [member.param for member in members]
-        state = [member.state[name] for member in members for name in members[0].program.places]
-        self.fixed = self.params + state
-        self.is_sharded = any(member.is_sharded for member in members)
-        params, grads, fixed = self.tensors()
-        self.addresses = Addresses(fixed, grads)
-        # While its old memory is held, state that is given new memory must change its address.
-        self.memory = [tensor.untyped_storage() for tensor in fixed[len(params) :]]
-        # What torch.compile checks its inputs with: type, dtype, device, sizes and strides.
-        guards: Any = TensorGuards
-        self.guards = guards(*params, *grads, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        self.launches: dict[Source, Launch] = {update: launcher(members[0].program, members)}
-        compile_program(members[0].traced(rest))  # Now, so that no schedule stalls on reaching 0.
-
-    def tensors(self) -> Sequence[list[Any]]:
-        """This process's part of the weights, the gradients, and the weights with the state."""
-        tensors = self.params, [param.grad for param in self.params], self.fixed
-        return [list(map(shards.local, some)) for some in tensors] if self.is_sharded else tensors
-
-    def holds(self) -> bool:
-        params, grads, fixed = self.tensors()
-        return (
-            self.guards.check(*params, *grads)
-            and (not self.is_sharded or all(shards.placed_alike(p, p.grad) for p in self.params))
-            and self.addresses.follow(fixed, grads)
-        )
-
-    def run(self, source: Source, values: list[float]) -> Launch:
-        if source not in self.launches:
-            self.launches[source] = self.launcher(self.members[0].traced(source), self.members)
-        self.launches[source].run(self.addresses.moving, values)
-        return self.launches[source]
-
-
-def _launcher(member: Member) -> type[Launch] | None:
-    launchers = _LAUNCHERS[member.program.recipe.backend]
-    return next((launcher for launcher in launchers if launcher.takes(member)), None)
-
-
-def _same(one: Sequence[object], other: Sequence[object]) -> bool:
-    return len(one) == len(other) and all(map(is_, one, other))
-
-
-def _require_finite(members: list[Member], squares: list[float]) -> None:
-    for member, square in zip(members, squares, strict=True):
-        if not math.isfinite(square):
-            raise RefusedError(
-                member.param,
-                "its gradient holds NaN, infinity or values too large to square, which "
-                f"{type(member.program.recipe.constraint).__name__} would spread over the tensor",
-            )
-
-
-def _overlapping(members: Iterable[Member]) -> set[Member]:
-    """The members that share memory with another, and so cannot be stepped at the same time."""
-    found, reach, furthest = set(), 0, None
-    for member in sorted(members, key=lambda member: member.weight.data_ptr()):
-        start = member.weight.data_ptr()
-        if furthest and start < reach and member.weight.numel():
-            found |= {member, furthest}
-        if start + member.weight.nbytes > reach:
-            reach, furthest = start + member.weight.nbytes, member
-    return found
+    def _stage_gradient(self, entry: Entry, tensors: Tensors) -> bool:
+        """Copy a gradient unless it is plain memory in the weights' layout, and tell which."""
+        param, grad = entry.param, tensors.grads[entry.position]
+        if grad is None or grad.dtype != param.dtype or backends.lies_alike(param, grad):
+            return False
+        try:
+            check_gradient(param, grad, entry.step.spec)
+        except ValueError as error:
+            raise RefusedError(param, str(error)) from None
+        tensors.grads[entry.position] = torch.empty_like(param).copy_(grad.to_dense())
+        return True

@@ -1,155 +1,164 @@
-"""Traces a step into a graph, which tells what state it needs and is what kernels are made from."""
+"""Traces a stage into a graph, which tells what state it needs and is what back ends run."""
 
-import operator
-from collections.abc import Callable
+import sys
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
-from typing import TypeAlias
+from functools import cached_property
+from typing import Any
 
 import torch
-from torch.fx import Graph, Node, Proxy
-from torch.fx.proxy import GraphAppendingTracer
 
-from wolfling import ops
-from wolfling.engine.formats import Format, format_of, working_dtype
-from wolfling.engine.recipe import Recipe
-from wolfling.ops import Value
+from wolfling.engine.formats import Format, format_of
+from wolfling.methods.base import Stage
+from wolfling.methods.spec import StepSpec
+from wolfling.ops import TraceError, Value, where
+from wolfling.ops.graph import Extent, Node, in_order
+from wolfling.ops.table import INT, REAL, Barrier, Leaf
+from wolfling.ops.tracing import Traced, node_of
 from wolfling.rules.base import Options, Slot, State
 
-REDUCTIONS = (ops.dot, ops.peak)
-
-Source: TypeAlias = Callable[[Recipe, torch.dtype, State, Options], Value]
+_TENSORS = {"weight": Slot(), "grad": Slot()}
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """The step of one recipe on weights of one dtype.
+    """One stage of a step, for weights of one dtype.
+
+    Programs are equal if the same compiled code serves them. They may still differ in their
+    numbers and in the torch code that they call, which lie at the same places in `nodes`.
 
     Attributes:
-        source: The function that was traced.
-        answer: What it returned, if anything.
-        inputs: The graph's placeholders: the weights, gradient, count, state and options.
+        nodes: Every value, operands first.
         assignments: Each value given to the weights or the state, in order.
-        slots: The entries of the state that the step uses.
-        formats: The format of each tensor, weights included, that is rounded when stored.
+        answers: What the stage returned.
+        slots: The tensors that it reads or assigns, the weights and gradient included.
+        formats: The format of each of them that is rounded when it is stored.
+        rounding_seed: What seeds that rounding.
     """
 
-    source: Source
-    recipe: Recipe
     dtype: torch.dtype
-    graph: Graph
-    answer: Node | None
-    inputs: dict[str, Node]
+    nodes: list[Node]
     assignments: list[tuple[str, Node]]
+    answers: dict[str, Node]
     slots: dict[str, Slot]
     formats: dict[str, Format]
+    rounding_seed: Node | None
 
     @cached_property
-    def places(self) -> dict[str, torch.dtype]:
-        """The dtype of each of the state's tensors that the step addresses."""
-        places = {}
-        for name in self.slots:
-            small = self.formats.get(name)
-            full = torch.float64 if name == "step" else working_dtype(self.dtype)
-            places[name] = small.dtype if small else full
-            if small and small.scale:
-                places[f"{name}_scale"] = torch.float32
-        return places
-
-    @cached_property
-    def separable(self) -> bool:
+    def is_separable(self) -> bool:
         """Whether all that it stores for a weight depends on that weight alone."""
-        return not (self.assignments and any(map(is_barrier, self.graph.nodes)))
+        return not any(node.is_barrier for node in in_order(node for _, node in self.assignments))
+
+    @cached_property
+    def has_barriers(self) -> bool:
+        return any(node.is_barrier for node in self.nodes)
+
+    @cached_property
+    def places(self) -> dict[Node, int]:
+        return {node: place for place, node in enumerate(self.nodes)}
+
+    @cached_property
+    def lifetimes(self) -> list[tuple[Node, list[Node]]]:
+        """Each node, with the operands that nothing needs after it."""
+        needed = {*dict(self.assignments).values(), *self.answers.values(), self.rounding_seed}
+        lifetimes = []
+        for node in reversed(self.nodes):
+            lifetimes.append((node, list(set(node.args) - needed)))
+            needed.update(node.args)
+        return lifetimes[::-1]
+
+    @cached_property
+    def signature(self) -> str:
+        """Text that is the same for equal programs."""
+
+        def compiled_data(node: Node) -> Any:
+            if node.op is Barrier.CALL_TORCH:
+                return node.data.batched
+            return None if node.op in (Leaf.NUMBER, Barrier.TOPK_STATS) else node.data
+
+        nodes = [
+            (node.op.name, [self.places[arg] for arg in node.args], compiled_data(node))
+            for node in self.nodes
+        ]
+        outputs = [(n, self.places[node]) for n, node in (*self.assignments, *self.answers.items())]
+        slots = [
+            (name, callable(slot.shape) or slot.shape, slot.is_square, slot.skip_if_unchanged)
+            for name, slot in self.slots.items()
+        ]
+        formats = [(name, stored.dtype) for name, stored in self.formats.items()]
+        seed = self.rounding_seed and self.places[self.rounding_seed]
+        return sys.intern(repr((self.dtype, nodes, outputs, slots, formats, seed)))
+
+    def __hash__(self) -> int:
+        return hash(self.signature)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self.signature == other.signature
 
 
-def is_field(node: Node) -> bool:
-    """Whether `node` holds a number for each weight, rather than one for the tensor."""
-    return bool(node.meta["field"])
+def trace(stage: Stage, spec: StepSpec, dtype: torch.dtype) -> Program:
+    """Record a stage. What cannot be right on every back end raises `ValueError`."""
+    state = _TracedState(spec, dtype)
+    variables = {
+        name: Traced(Node(Leaf.OPTION, data=place), truth=None if name == "lr" else True)
+        for place, name in enumerate(spec.variables)
+    }
+    returned = stage(spec, state, Options(**dict(spec.constants), **variables)) or {}
+    answers = {name: node_of(value, REAL, "an answer") for name, value in returned.items()}
 
-
-def is_call(node: Node) -> bool:
-    """Whether `node` needs its arguments as whole tensors."""
-    return node.target is ops.cut or getattr(node.target, "__name__", None) == "opaque"
-
-
-def is_barrier(node: Node) -> bool:
-    """Whether `node` must wait for every entry of its arguments."""
-    return is_call(node) or node.target in REDUCTIONS
-
-
-class _Tracer(GraphAppendingTracer):
-    def placeholder(self, name: str, field: bool = False) -> Proxy:
-        proxy = self.create_proxy("placeholder", name, (), {})
-        proxy.node.meta["field"] = field
-        return proxy
-
-    def to_bool(self, obj: Proxy) -> bool:
-        """An option that is zero is a constant of the recipe, so a traced one is true."""
-        return obj.node.op == "placeholder" or super().to_bool(obj)
+    formats = {name: stored for name in state.values if (stored := state.format_of(name))}
+    seed = None
+    if formats.keys() & dict(state.assignments):
+        given = state.rounding_seed
+        seed = node_of(state.t if given is None else given, REAL, "a seed")
+    outputs = [*(node for _, node in state.assignments), *answers.values(), *filter(None, [seed])]
+    slots = {name: state.declared[name] for name in state.values}
+    nodes = in_order(outputs)
+    for operand in (
+        arg for node in nodes if node.op is not Barrier.CALL_TORCH for arg in node.args
+    ):
+        if operand.op is Leaf.STORED and callable(slots[operand.data].shape):
+            raise TraceError(f"arithmetic on {operand.data!r}", "give it to ops.call_torch")
+    return Program(dtype, nodes, state.assignments, answers, slots, formats, seed)
 
 
 class _TracedState(State):
-    def __init__(self, tracer: _Tracer, recipe: Recipe) -> None:
-        self.tracer, self.declared = tracer, recipe.slots
-        self.values: dict[str, Proxy] = {}
+    def __init__(self, spec: StepSpec, dtype: torch.dtype) -> None:
+        self.spec, self.declared = spec, spec.slots | _TENSORS
+        self.values: dict[str, Traced] = {}
+        self.arguments: dict[str, Traced] = {}
         self.assignments: list[tuple[str, Node]] = []
-        self.count = self["count"]
-        self.resolution = resolution_of(recipe)
+        self.dtype, self.step_sizes = dtype, spec.method.step_sizes
+        self.count = Traced(Node(Leaf.COUNT))
+        self.index = Traced(Node(Leaf.INDEX, kind=INT, extent=Extent.FIELD))
+        stored = format_of(spec.state_dtype)
+        self.resolution = stored.resolution if stored else 0.0
 
     def __getitem__(self, name: str) -> Value:
         if name not in self.values:
-            per_tensor = name in ("count", "warm_start")
-            field = name in ("weight", "grad") or not (
-                per_tensor or self.declared[name].kind == "scalar"
-            )
-            self.values[name] = self.tracer.placeholder(name, field)
+            extent = Extent.FIELD if self.slot(name).shape == "weights" else Extent.SCALAR
+            self.values[name] = Traced(Node(Leaf.STORED, data=name, extent=extent))
         return self.values[name]
 
     def __setitem__(self, name: str, value: Value) -> None:
-        self.values[name] = value
-        self.assignments.append((name, value.node))
+        node, shape = node_of(value, REAL, f"assigning {name!r}"), self.slot(name).shape
+        if name == "grad" or callable(shape) or (node.is_field and shape == "scalar"):
+            raise TraceError(f"this assignment of {name!r}", "declare a slot of the value's shape")
+        if shape == "weights" and not node.is_field:
+            node = where(self.index == self.index, Traced(node), 0.0).node  # One for each weight.
+        self.values[name] = Traced(node)
+        self.assignments.append((name, node))
 
+    def argument(self, name: str) -> Value:
+        return self.arguments.setdefault(name, Traced(Node(Leaf.ARGUMENT, data=name)))
 
-def resolution_of(recipe: Recipe) -> float:
-    small = format_of(recipe.state_dtype)
-    return small.resolution if small else 0.0
+    def slot(self, name: str) -> Slot:
+        if name not in self.declared:
+            raise TraceError(f"the state {name!r}", "declare it in the rule's state")
+        return self.declared[name]
 
-
-@lru_cache(maxsize=1024)
-def trace(source: Source, recipe: Recipe, dtype: torch.dtype) -> Program:
-    """Record the step. A combination of options that cannot be right raises `ValueError`."""
-    tracer = _Tracer(Graph())
-    state = _TracedState(tracer, recipe)
-    returned = source(
-        recipe, dtype, state, recipe.options(map(tracer.placeholder, recipe.variables))
-    )
-    answer = None if returned is None else returned.node
-
-    kinds = {name: slot.kind for name, slot in recipe.slots.items() if name in state.values}
-    stored = {n: format_of(recipe.dtype_of(n), k) for n, k in kinds.items() if k != "scalar"}
-    formats = {
-        name: small for name, small in (stored | {"weight": format_of(dtype)}).items() if small
-    }
-    if formats.keys() & dict(state.assignments):
-        _ = state.t  # The rounding noise needs a counter.
-
-    graph = tracer.graph
-    inputs = {str(node.target): node for node in graph.find_nodes(op="placeholder")}
-    for node in graph.nodes:
-        if is_barrier(node):
-            node.meta["field"] = is_call(node) and node.target is not ops.cut
-        elif node.op != "placeholder":
-            selects = node.target is operator.getitem
-            node.meta["field"] = not selects and any(map(is_field, node.all_input_nodes))
-    graph.output([answer, *(node for _, node in state.assignments)]).meta["field"] = False
-    graph.eliminate_dead_code()
-    slots = {name: slot for name, slot in recipe.slots.items() if name in state.values}
-    return Program(source, recipe, dtype, graph, answer, inputs, state.assignments, slots, formats)
-
-
-@cache
-def trace_function(function: Callable[..., Value], arity: int) -> tuple[list[Node], Node]:
-    """Record a function that is written in `wolfling.ops`, as its inputs and its output."""
-    tracer = _Tracer(Graph())
-    inputs = [tracer.placeholder(f"argument{index}") for index in range(arity)]
-    return [proxy.node for proxy in inputs], function(*inputs).node
+    def format_of(self, name: str) -> Format | None:
+        if name in _TENSORS:
+            return format_of(self.dtype)
+        slot = self.declared[name]
+        dtype = max(self.spec.state_dtype, slot.least_precision, key=lambda dtype: dtype.itemsize)
+        return format_of(dtype, slot.is_square) if slot.shape == "weights" else None

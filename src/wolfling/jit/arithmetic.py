@@ -111,3 +111,8 @@ class Arithmetic(Builder):
             inverse = self.fmul(inverse, self.multiply_add(cube, -1 / 3, 4 / 3))
         root = self.fmul(self.fmul(x, inverse), inverse)
         return self.where(self.compare("<", size, math.inf), root, x)
+
+    def to_count(self, x: Register) -> Register:
+        """A whole number that is not negative as an int32, modulo 2³¹."""
+        wide = self.fptosi(x, shaped_like(x.type, I64))
+        return self.binary("", "and_", self.trunc(wide, shaped_like(x.type, I32)), 2**31 - 1)

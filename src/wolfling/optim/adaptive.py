@@ -44,9 +44,22 @@ class AdaBound(Optimizer):
         maximize: bool = False,
         **shared: Unpack[SharedOptions],
     ) -> None:
-        super().__init__(locals())
+        super().__init__(
+            params,
+            lr=lr,
+            betas=betas,
+            final_lr=final_lr,
+            gamma=gamma,
+            eps=eps,
+            weight_decay=weight_decay,
+            amsbound=amsbound,
+            base_lr=base_lr,
+            maximize=maximize,
+            **shared,
+        )
 
-    def _complete(self, group: Group) -> None:
+    @classmethod
+    def _complete(cls, group: Group) -> None:
         if group["base_lr"] is None:
             group["base_lr"] = NON_NEGATIVE.check("lr", group["lr"])
             if not group["base_lr"]:
@@ -78,7 +91,15 @@ class DiffGrad(Optimizer):
         maximize: bool = False,
         **shared: Unpack[SharedOptions],
     ) -> None:
-        super().__init__(locals())
+        super().__init__(
+            params,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            maximize=maximize,
+            **shared,
+        )
 
 
 class AdaHMG(Optimizer):
@@ -105,4 +126,14 @@ class AdaHMG(Optimizer):
         maximize: bool = False,
         **shared: Unpack[SharedOptions],
     ) -> None:
-        super().__init__(locals())
+        super().__init__(
+            params,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            k1=k1,
+            k2=k2,
+            maximize=maximize,
+            **shared,
+        )

@@ -1,65 +1,106 @@
 """The base of every optimizer: groups, the step, and saving."""
 
+import inspect
+import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from functools import wraps
+from operator import itemgetter
 from typing import Any, ClassVar, overload
 
 import torch
-from torch import Tensor
-from torch.optim import optimizer as torch_optimizer
-from torch.optim.optimizer import StateDict
+from torch import Tensor, nn
+from torch.optim.optimizer import ParamsT, StateDict
 
-from wolfling.engine.member import RefusedError
-from wolfling.engine.plan import Plan
-from wolfling.optim import checkpoint
-from wolfling.optim.options import SHARED_DEFAULTS, Group, Reader, check_spelling, make_plain
-from wolfling.ranges import NON_NEGATIVE, Range
+from wolfling._compat import optimizers as private
+from wolfling._compat.tensors import set_grad_enabled, without_autocast
+from wolfling.engine.entry import RefusedError
+from wolfling.engine.phases import Stepper
+from wolfling.optim import averaging, checkpoint, options, sparsity, wrappers
+from wolfling.optim.groups import CLASSES, Groups
+from wolfling.optim.options import COMMON, SHARED_DEFAULTS, Group
+from wolfling.ranges import NON_NEGATIVE
 from wolfling.rules.base import Rule
+from wolfling.rules.options import Option
+
+_PARAMS = itemgetter("params")
 
 
 class Optimizer(torch.optim.Optimizer):
-    """A `torch.optim.Optimizer` that runs a rule, with any factor, constraint and storage.
+    """A `torch.optim.Optimizer` that runs a rule, with any factor, method and state dtype.
+
+    A subclass names its `rule`, and passes every option of that rule to this constructor.
 
     Attributes:
-        rule: The mathematics.
-        ranges: The ranges of the options that `options.RANGES` lacks or has too wide.
+        rule: The mathematics, with its options and state.
+        torch_options: The options that it has only because its counterpart in torch does.
     """
 
     rule: ClassVar[Rule]
-    ranges: ClassVar[dict[str, Range]] = {}
-    _stepped_early: dict[Tensor, int] | None = None  # Kept by `step_in_backward`.
+    torch_options: ClassVar[Mapping[str, Option]] = {}
+    _early_step: Callable[[], None] | None = None  # What is left of `step` in `step_in_backward`.
+    _is_averaged = False
+    _is_building = False
 
-    def __init__(self, arguments: dict[str, Any]) -> None:
-        """Take the `locals()` of a subclass's constructor, whose signature lists its options."""
-        options = {k: v for k, v in arguments.items() if k not in ("self", "__class__")}
-        params, shared = options.pop("params"), options.pop("shared")
-        for name in shared.keys() - SHARED_DEFAULTS.keys():
-            known = ", ".join(options | SHARED_DEFAULTS)
-            raise TypeError(f"{type(self).__name__} has no option {name!r}: it takes {known}")
-        defaults = SHARED_DEFAULTS | shared | options
-        make_plain(defaults)
-        self._forget()
+    def __init_subclass__(cls) -> None:
+        taken = CLASSES.get(cls.__name__)
+        if not (taken and taken.__module__.startswith(f"{__package__}.")):
+            CLASSES[cls.__name__] = cls
+
+    def __init__(self, params: ParamsT | nn.Module, **given: Any) -> None:
+        known = {**COMMON, **self.rule.options, **self.torch_options, **SHARED_DEFAULTS}
+        for name in given.keys() - known.keys():
+            takes = ", ".join(known)
+            raise TypeError(f"{type(self).__name__} has no option {name!r}: it takes {takes}")
+        defaults = SHARED_DEFAULTS | {"weight_decay": 0, "maximize": False} | given
+        for name in known.keys() - defaults.keys():
+            raise TypeError(f"{type(self).__name__} must pass its rule's option {name!r}")
+        options.serialise(defaults)
+        self._groups = Groups(type(self))
+        if wrappers.is_built_by_zero():
+            self._groups.checks.append(wrappers.check_whole_model)
+        if (model := _model_of(params)) is not None:
+            self._groups.model = weakref.ref(model)
+        if isinstance(params, nn.Module) and not isinstance(params, nn.ParameterList):
+            params = self._groups_of(params)
+        self._start_afresh()
+        self._is_building = True  # What spans groups is checked once they are all there.
         super().__init__(params, defaults)
+        self._is_building = False
+        self._groups.read(self.param_groups, self.defaults)
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The gradients' norm before `max_grad_norm` clipped it in the last step, or None."""
+        return self._stepper.grad_norm
 
     def backends(self) -> set[str]:
         """Return what the last step ran on: some of `"fused"`, `"triton"` and `"torch"`."""
-        return {name for plan in self._plans.values() for name in plan.backends}
+        plans = (one.plan for one in (self._stepper, *self._early_steppers.values()))
+        return {bucket.name for plan in plans for bucket in plan.buckets.values()}
 
     def add_param_group(self, param_group: Group) -> None:
-        if self._stepped_early is not None:
+        if self._early_step:
             raise RuntimeError("close step_in_backward before adding a group, then call it again")
-        if isinstance(param_group, dict) and "lr_multiple" in param_group:
+        if isinstance(param_group, dict) and param_group.keys() & {"lr_multiple", "rule"}:
             param_group = dict(param_group)
-            multiple = NON_NEGATIVE.check("lr_multiple", param_group.pop("lr_multiple"))
+            multiple = NON_NEGATIVE.check("lr_multiple", param_group.pop("lr_multiple", 1))
             param_group.setdefault("lr", multiple * self.defaults["lr"])
+            self._groups.adopt_rule(param_group, self.defaults)
         super().add_param_group(param_group)
-        group = self.param_groups.pop()
-        check_spelling(group, list(self.defaults))
-        self._complete(group)
-        group.update(optimizer=type(self).__name__, format=checkpoint.FORMAT)
-        self._reader().read(group)
-        self.param_groups.append(group)
+        group = self.param_groups[-1]
+        try:
+            owner = self._groups.owner(group)
+            options.check_spelling(group, [*self.defaults, *owner.rule.options])
+            owner._complete(group)
+            checkpoint.tag(group, self._names()[-1])
+            if not self._is_building:
+                self._groups.read(self.param_groups, self.defaults)
+        except BaseException:
+            del self.param_groups[-1]
+            raise
+        self._groups.shapes.append([param.shape for param in group["params"]])
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -77,45 +118,61 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if self._stepped_early:
-            counts, self._stepped_early = self._stepped_early, {}
-            if repeated := [param for param, count in counts.items() if count > 1]:
-                raise RuntimeError(
-                    f"step_in_backward cannot accumulate gradients: {self.name_of(repeated[0])} "
-                    "has taken a step for each one since the last call of step()"
-                )
-        self._advance(
-            (index, index, [param for param in group["params"] if param.grad is not None])
-            for index, group in enumerate(self.param_groups)
-        )
+        (self._early_step or self._advance)()
         return loss
 
-    @torch._disable_dynamo
-    def _advance(self, work: Iterable[tuple[Hashable, int, list[Tensor]]]) -> None:
-        """Step some parameters of some groups. Each lot has a key, under which its plan is kept."""
-        recording = torch.is_grad_enabled()
-        torch._C._set_grad_enabled(False)  # `no_grad` would add a twentieth to a small step.
+    @private.outside_compile
+    def _advance(self, early: tuple[int, Tensor] | None = None) -> None:
+        """Step every group, or else one parameter of the group with some index."""
+        if self._is_averaged:
+            raise RuntimeError("the model holds the averaged weights: leave averaged() to step")
+        groups, known, recording = self.param_groups, self._groups, torch.is_grad_enabled()
+        set_grad_enabled(False)
         try:
-            with torch._C._DisableAutocast():
-                for plan, values in [self._prepare(*lot) for lot in work]:
-                    plan.run(values)
+            with without_autocast():
+                if early:
+                    stepper, lists = self._early_steppers[early[1]], [[early[1]]]
+                    settings = [known.read_one(early[0], groups, self.defaults)]
+                else:
+                    stepper, lists = self._stepper, list(map(_PARAMS, groups))
+                    settings = known.read(groups, self.defaults)
+                if not stepper.plan.is_for(settings, lists):
+                    if not early:
+                        known.check_tensors(groups)
+                    stepper.plan.regroup(settings, lists)
+                if known.has_budgets:
+                    stepper.step(self.state, self._budgets.begin(groups, settings))
+                    self._budgets.finish(groups)
+                else:
+                    stepper.step(self.state)
         except RefusedError as error:
             raise RuntimeError(f"cannot step {self.name_of(error.param)}: {error}") from None
         finally:
-            torch._C._set_grad_enabled(recording)
+            set_grad_enabled(recording)
 
-    def _prepare(self, key: Hashable, index: int, params: list[Tensor]) -> tuple[Plan, list[float]]:
-        group = self.param_groups[index]
-        if index not in self._readers:
-            self._readers[index] = self._reader()
-        recipe, values = self._readers[index].read(group)
-        states = list(map(self.state.__getitem__, params))
-        plan = self._plans.get(key)
-        if plan is None or not plan.holds(recipe, params, states):
-            self._plans.pop(key, None)
-            plan = self._plans[key] = Plan(recipe, params, states, values)
-        plan.check(values)
-        return plan, values
+    def averaged(
+        self, model: nn.Module, data: Iterable[Any] | None = None
+    ) -> AbstractContextManager[nn.Module]:
+        """Put the moving average of the weights in the model, until the `with` block ends.
+
+        The optimizer must have been built with `ema=`. Afterwards the weights are exactly what
+        they were. Under `Sparsity` the average has the weights' zeros.
+
+        Args:
+            model: The model that is being trained.
+            data: Some batches of training data, as for [`prune`][wolfling.prune]. A model with
+                BatchNorm needs them, as the averaged weights have statistics of their own.
+
+        Example:
+            >>> model = nn.Linear(4, 1)
+            >>> optimizer = wf.AdamW(model.parameters(), ema=0.99)
+            >>> model(torch.ones(4)).backward()
+            >>> optimizer.step()
+            >>> with optimizer.averaged(model):
+            ...     prediction = model(torch.ones(4))
+        """
+        self._groups.read(self.param_groups, self.defaults)
+        return averaging.averaged(self, model, data)
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -127,79 +184,106 @@ class Optimizer(torch.optim.Optimizer):
 
         @wraps(func)
         def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            is_observed = (
-                self._optimizer_step_pre_hooks
-                or self._optimizer_step_post_hooks
-                or torch_optimizer._global_optimizer_pre_hooks
-                or torch_optimizer._global_optimizer_post_hooks
-                or torch.autograd.profiler._is_profiler_enabled
-            )
-            return (observed if is_observed else func)(self, *args, **kwargs)
+            return (observed if private.is_observed(self) else func)(self, *args, **kwargs)
 
         return step
 
     def state_dict(self) -> StateDict:
+        self._groups.serialise(self.param_groups, self.defaults)
         for group in self.param_groups:
-            make_plain(group)
-        return super().state_dict()
+            checkpoint.tag(group, self._names()[-1])
+        return checkpoint.export(super().state_dict(), bool(self.torch_options))
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Load a copy of a checkpoint, this optimizer's or its counterpart's in `torch.optim`.
 
         Raises:
-            ValueError: It is of another optimizer, other shapes or a newer format. Nothing has
-                changed.
+            ValueError: It is malformed, or of another optimizer, other shapes or a newer format.
+                Nothing has changed.
         """
         state_dict = state_dict.copy()
-        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
+        for pre_hook in private.load_hooks(self, "pre"):
             state_dict = pre_hook(self, state_dict) or state_dict
-        if len(saved_groups := state_dict["param_groups"]) != len(self.param_groups):
+        saved_groups, saved_state = state_dict.get("param_groups"), state_dict.get("state")
+        if not (isinstance(saved_groups, list | tuple) and isinstance(saved_state, Mapping)):
+            raise ValueError(
+                "this is not an optimizer's checkpoint: it needs state and param_groups"
+            )
+        if len(saved_groups) != len(self.param_groups):
             raise ValueError(
                 f"the checkpoint has {len(saved_groups)} parameter groups, where the optimizer "
                 f"has {len(self.param_groups)}"
             )
+        self._groups.serialise(self.param_groups, self.defaults)
         groups, state = [], defaultdict[Tensor, Any](dict)
         for live, saved in zip(self.param_groups, saved_groups, strict=True):
-            groups.append(group := checkpoint.merge_group(live, saved, self._is_counterpart))
-            recipe, _ = self._reader().read(group)
+            group = checkpoint.merge_group(live, saved, self._names(), self._is_counterpart)
+            checkpoint.tag(group, self._names()[-1])
+            groups.append(group)
+            spec = self._groups.checked(group).settings.spec
             for param, key in zip(live["params"], saved["params"], strict=True):
-                if key in state_dict["state"]:
+                if key in saved_state:
                     try:
-                        state[param] = checkpoint.copy_state(
-                            state_dict["state"][key], param, recipe
-                        )
+                        state[param] = checkpoint.copy_state(saved_state[key], param, spec)
                     except ValueError as error:
                         name = self.name_of(param)
                         raise ValueError(f"the checkpoint does not fit {name}: {error}") from None
         self.__setstate__({"state": state, "param_groups": groups})
-        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+        for post_hook in private.load_hooks(self, "post"):
             post_hook(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        options = list(state.get("defaults") or self.defaults)
+        defaults = SHARED_DEFAULTS | (state.get("defaults") or self.defaults)
         super().__setstate__(state)
-        self.defaults = {name: self.defaults[name] for name in options}  # torch has added its own.
-        self._forget()
-
-    def _complete(self, group: Group) -> None:
-        """Fill in the options of a new group that depend on its other options."""
-
-    def _is_counterpart(self, saved: Group) -> bool:
-        """Tell whether a group that another library saved comes from this same algorithm."""
-        return False
-
-    def _reader(self) -> Reader:
-        return Reader(self.rule, list(self.defaults), self.ranges)
-
-    def _forget(self) -> None:
-        self._readers: dict[int, Reader] = {}
-        self._plans: dict[Hashable, Plan] = {}
+        self.defaults = defaults  # torch has added its own.
+        for group in self.param_groups:
+            group.update(SHARED_DEFAULTS | group)
+        if "_groups" not in vars(self):
+            self._groups = Groups(type(self))
+            self._groups.shapes = [
+                [p.shape for p in group["params"]] for group in self.param_groups
+            ]
+        self._groups.forget()
+        self._start_afresh()
 
     def name_of(self, param: Tensor) -> str:
-        """Return a parameter's name if it was given one, and otherwise its position."""
+        """Return a parameter's name if that is known, and otherwise its position."""
         for number, group in enumerate(self.param_groups):
             for index, candidate in enumerate(group["params"]):
                 if candidate is param:
                     names = group.get("param_names")
                     return names[index] if names else f"parameter {index} of group {number}"
         raise ValueError("this is not a parameter of this optimizer")
+
+    def _groups_of(self, model: nn.Module) -> ParamsT:
+        """Return what to step, if the constructor is given a whole model."""
+        return model.parameters()
+
+    @classmethod
+    def _complete(cls, group: Group) -> None:
+        """Fill in the options of a new group that depend on its other options."""
+
+    def _is_counterpart(self, saved: Group) -> bool:
+        """Tell whether a group that another library saved comes from this same algorithm."""
+        return False
+
+    @classmethod
+    def _names(cls) -> list[str]:
+        """The class's name and its parents', down to the one that defines the algorithm."""
+        names = []
+        for parent in cls.__mro__:
+            names.append(parent.__name__)
+            if "rule" in vars(parent) or parent.__module__.startswith(f"{__package__}."):
+                break
+        return names
+
+    def _start_afresh(self) -> None:
+        self._stepper, self._early_steppers = Stepper(), defaultdict[Tensor, Stepper](Stepper)
+        self._budgets = sparsity.Budgets()
+
+
+def _model_of(params: object) -> nn.Module | None:
+    """Return the model that is given, or whose `parameters()` are. It tells their names."""
+    if inspect.isgenerator(params):
+        params = inspect.getgeneratorlocals(params).get("self")
+    return params if isinstance(params, nn.Module) else None

@@ -1,12 +1,11 @@
 """The optimizers that were designed around a Frank-Wolfe step."""
 
-from typing import ClassVar, Literal, Unpack
+from typing import Literal, Unpack
 
 from torch.optim.optimizer import ParamsT
 
 from wolfling.optim.base import Optimizer
 from wolfling.optim.options import Betas, Group, Rate, SharedOptions
-from wolfling.ranges import BELOW_ONE, Range
 from wolfling.rules import frank_wolfe
 from wolfling.sets import Box
 
@@ -18,9 +17,9 @@ class FWAdaBound(Optimizer):
         limit = min(1, clip(lr/(√d+ε), final_lr·low(t), final_lr·high(t)) / √t)
 
     `Δ` joins the move still owed, which steps of at most `limit` towards a vertex pay off. `d` is
-    the larger of the last two moving averages of `g²`, and the bounds are `AdaBound`'s. The
-    constraint is `Box()` unless another is given. With the safeguards, on a box that does not
-    bind, this is close to momentum SGD with a bounded step.
+    the larger of the last two moving averages of `g²`, and the bounds are `AdaBound`'s. Unless
+    another constraint is given it is `Box(grows=True)`, which bounds each step but not where the
+    weights end up. With the safeguards, that is close to momentum SGD with a bounded step.
 
     Args:
         gain: The paper's η is `gain·lr`, so that `lr` and schedulers scale the move.
@@ -48,10 +47,24 @@ class FWAdaBound(Optimizer):
         maximize: bool = False,
         **shared: Unpack[SharedOptions],
     ) -> None:
-        shared.setdefault("constraint", Box())
-        super().__init__(locals())
+        shared.setdefault("constraint", Box(grows=True))
+        super().__init__(
+            params,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            gain=gain,
+            final_lr=final_lr,
+            gamma=gamma,
+            beta1_decay=beta1_decay,
+            safeguards=safeguards,
+            maximize=maximize,
+            **shared,
+        )
 
-    def _complete(self, group: Group) -> None:
+    @classmethod
+    def _complete(cls, group: Group) -> None:
         bounds = (2.0, 1e-2) if group["safeguards"] else (0.01, 1.0)
         for name, default in zip(("final_lr", "gamma"), bounds, strict=True):
             if group[name] is None:
@@ -69,7 +82,6 @@ class SFW(Optimizer):
     """
 
     rule = frank_wolfe.sfw
-    ranges: ClassVar[dict[str, Range]] = {"momentum": BELOW_ONE}
 
     def __init__(
         self,
@@ -82,6 +94,14 @@ class SFW(Optimizer):
         maximize: bool = False,
         **shared: Unpack[SharedOptions],
     ) -> None:
-        super().__init__(locals())
+        super().__init__(
+            params,
+            lr=lr,
+            momentum=momentum,
+            rescale=rescale,
+            weight_decay=weight_decay,
+            maximize=maximize,
+            **shared,
+        )
         if all(group["constraint"] is None for group in self.param_groups):
             raise ValueError("SFW needs a constraint, such as constraint=wf.L2Ball()")

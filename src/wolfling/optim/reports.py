@@ -1,88 +1,137 @@
-"""What a user can ask of an optimizer: how large its state is, and whether its radii bind."""
+"""What a user can ask of an optimizer: how large its state is, and where its tensors stand."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from wolfling import ops
-from wolfling.engine import shards, storage
+from wolfling._compat.optimizers import inner_tensors
+from wolfling.engine import shards, stored, strides
 from wolfling.engine.formats import working_dtype
+from wolfling.methods.constrained import Constrained
+from wolfling.methods.sparse import level_at
+from wolfling.optim import sparsity
+from wolfling.optim.backward import SpentGradient
 from wolfling.optim.base import Optimizer
-from wolfling.optim.options import make_plain
-from wolfling.sets import Ball, Box, ConvexSet
-from wolfling.sets.registry import from_text
+from wolfling.optim.options import Group
 
 
 def state_bytes(optimizer: torch.optim.Optimizer) -> int:
-    """Return the bytes of all the tensors in the state of any PyTorch optimizer."""
+    """Return the bytes of all the tensors in the state of any PyTorch optimizer.
+
+    Example:
+        >>> x = torch.ones(1000, requires_grad=True)
+        >>> x.sum().backward()
+        >>> optimizer = wf.Adam([x], state_dtype=torch.bfloat16)
+        >>> optimizer.step()
+        >>> wf.state_bytes(optimizer)
+        4004
+    """
 
     def size(value: object) -> int:
-        if not isinstance(value, Tensor):
-            return 0
-        if hasattr(value, "__tensor_flatten__"):  # A wrapper, such as a shard, around its data.
-            return sum(size(getattr(value, name)) for name in value.__tensor_flatten__()[0])
-        return value.nbytes
+        if isinstance(value, Tensor):
+            return sum(map(size, inner)) if (inner := inner_tensors(value)) else value.nbytes
+        if isinstance(value, Mapping):
+            value = list(value.values())
+        return sum(map(size, value)) if isinstance(value, list | tuple) else 0
 
-    return sum(map(size, tree_leaves(list(optimizer.state.values()))))
+    return size(optimizer.state)
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """How one tensor stands in its set.
+    """How one tensor stands in its set, or in its sparsity budget.
 
     Attributes:
         name: The parameter's name, if the optimizer was given `named_parameters()`.
-        radius: The radius now in force. For a box, half its width.
-        fill: The tensor's norm over the radius. Near 1, the radius binds.
+        radius: The radius now in force. For a box, half its width. Under `Sparsity`, None.
+        fill: The tensor's norm over the radius: near 1, the radius binds. Under `Sparsity`, the
+            share of its entries that are not zero.
         owed: The length of the move still owed over the radius, by the largest entry on a box
-            and by the L2 norm elsewhere. It stays near 0 while the radius does not bind.
+            and by the L2 norm elsewhere. It stays near 0 while the radius does not bind. Under
+            `Sparsity`, the length of what is pruned away over the length of the weights.
         gap: The Frank-Wolfe gap of the current gradient, or None if there is none. On a convex
             problem, the loss is within the sum of the gaps of its least value in the set.
+        sparsity: The share of the tensor's entries that are zero.
+        level: Under `Sparsity`, the level that its ramp has reached.
     """
 
     name: str
-    radius: float
+    radius: float | None
     fill: float
     owed: float
     gap: float | None
+    sparsity: float
+    level: float | None = None
 
 
 @torch.no_grad()
-def diagnose(optimizer: Optimizer) -> list[Diagnosis]:
-    """Describe each tensor that has been stepped inside a set. Call it before `zero_grad`."""
-    found = []
-    for group in optimizer.param_groups:
-        make_plain(group)
-        constraint = group["constraint"] and from_text(group["constraint"])
+def diagnose(optimizer: Any) -> list[Diagnosis]:
+    """Describe each tensor that has been stepped inside a set or under `Sparsity`.
+
+    Call it before `zero_grad`, as the gap needs the gradient.
+
+    Args:
+        optimizer: One of this library's, or a trainer's wrapper around it.
+
+    Example:
+        >>> model = nn.Linear(4, 2)
+        >>> optimizer = wf.SGD(model.named_parameters(), constraint=wf.L2Ball(radius=1e-3))
+        >>> model(torch.ones(4)).sum().backward()
+        >>> optimizer.step()
+        >>> [(tensor.name, tensor.radius > 0) for tensor in wf.diagnose(optimizer)]
+        [('weight', True), ('bias', True)]
+    """
+    optimizer, found = _unwrap(optimizer), []
+    groups = optimizer.param_groups
+    for group, settings in zip(
+        groups, optimizer._groups.read(groups, optimizer.defaults), strict=True
+    ):
+        method = settings.spec.method
+        covered = set(sparsity.covered(group)) if settings.has_budget else set()
         for param in group["params"]:
-            state, x = optimizer.state.get(param, {}), storage.real(param)
-            if not (constraint and constraint.covers(x) and state.get("fitted_to")):
+            state, x = optimizer.state.get(param, {}), strides.real(param)
+            is_in_set = isinstance(method, Constrained) and method.covers(x)
+            if not (param in covered or (is_in_set and state.get("fitted_to"))):
                 continue
             x = shards.gather(x).to(working_dtype(x.dtype))
-            fitted = constraint
-            if not isinstance(constraint, Box) or constraint.has_radius:
-                fitted = constraint.with_radius(float(state["radius"]))
-            owed = storage.read(state, "owed", "signed", x.dtype) if "owed" in state else 0 * x
-            owed = shards.gather(owed)
-            gap = None
-            if param.grad is not None:
-                sign = -1 if group["maximize"] else 1
-                g = sign * storage.real(shards.gather(param.grad).to_dense()).to(x.dtype)
-                g += (0 if group.get("decoupled_weight_decay") else group["weight_decay"]) * x
-                gap = float(ops.dot(g, x - fitted.lmo(g)))
-            found.append(Diagnosis(optimizer.name_of(param), *_extent(fitted, x, owed), gap))
+            owed = shards.gather(stored.read(state, "owed", x.dtype)) if "owed" in state else 0 * x
+            name, zeros = optimizer.name_of(param), 1 - int(x.count_nonzero()) / x.numel()
+            if isinstance(method, Constrained):
+                found.append(Diagnosis(name, *_in_set(method, group, param, state, x, owed), zeros))
+            else:
+                given = sparsity.from_text(group["sparsity"])
+                level = level_at(given.level, sparsity.steps_taken(group), given.total_steps)
+                pruned = float(ops.ratio(ops.norm(owed), ops.norm(x)))
+                found.append(Diagnosis(name, None, 1 - zeros, pruned, None, zeros, level))
     return found
 
 
-def _extent(fitted: ConvexSet, x: Tensor, owed: Tensor) -> tuple[float, float, float]:
-    if isinstance(fitted, Box):
-        low, high = fitted.bounds()
-        radius = (high - low) / 2
-        room = float(torch.minimum(x - low, high - x).min())
-        fill = 1 - room / radius if 0 < room < radius else float(room <= 0)
-        return radius, fill, float(owed.abs().max()) / radius
-    radius = fitted.absolute_radius()
-    norm = fitted.norm(x) if isinstance(fitted, Ball) else x.sum()
-    return radius, float(norm) / radius, float(ops.norm(owed)) / radius
+def _unwrap(optimizer: Any) -> Optimizer:
+    """Accelerate, Lightning and `ZeroRedundancyOptimizer` each hold the optimizer by some name."""
+    inner = getattr(optimizer, "optimizer", None) or getattr(optimizer, "optim", None)
+    if inner is not None:
+        return _unwrap(inner)
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"diagnose needs a wolfling optimizer, not {type(optimizer).__name__}")
+    return optimizer
+
+
+def _in_set(
+    method: Constrained, group: Group, param: Tensor, state: stored.Stored, x: Tensor, owed: Tensor
+) -> tuple[float, float, float, float | None]:
+    fitted = method.constraint
+    if getattr(fitted, "has_radius", True):
+        fitted = fitted.with_radius(float(state["radius"]))
+    fitted, radius = fitted.extent(x)
+    gap = None
+    if param.grad is not None and not isinstance(param.grad, SpentGradient):
+        g = strides.real(shards.gather(param.grad).to_dense()).to(x.dtype)
+        decay = 0 if group.get("decoupled_weight_decay") else group["weight_decay"]
+        g = (-g if group["maximize"] else g) + decay * x
+        gap = float(ops.dot(g, x - fitted.lmo(g)))
+    length = owed.abs().max() if fitted.per_weight else ops.norm(owed)
+    return radius, fitted.fill(x), float(length) / radius, gap

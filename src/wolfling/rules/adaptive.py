@@ -3,8 +3,18 @@
 import math
 
 from wolfling.ops import Value, clamp, exp2, ratio, sqrt, where
+from wolfling.ranges import POSITIVE, UNIT
 from wolfling.rules.base import SIGNED, SQUARE, Move, Options, State, rule
-from wolfling.rules.classic import moments, running_maximum
+from wolfling.rules.classic import (
+    MOMENT_OPTIONS,
+    MOMENTS,
+    OPTIONAL_SQUARE,
+    moments,
+    running_maximum,
+)
+from wolfling.rules.options import FLAG
+
+BOUND_OPTIONS = {"final_lr": POSITIVE, "gamma": POSITIVE}
 
 
 def bounded(rate: Value, final: Value, gamma: Value, t: Value) -> Value:
@@ -17,7 +27,11 @@ def corrected_lr(s: State, o: Options) -> Value:
     return o.lr * sqrt(1 - o.beta2**s.t) / (1 - o.beta1**s.t)
 
 
-@rule(exp_avg=SIGNED, exp_avg_sq=SQUARE, max_exp_avg_sq=SQUARE)
+@rule(
+    state={**MOMENTS, "max_exp_avg_sq": OPTIONAL_SQUARE},
+    options={**MOMENT_OPTIONS, **BOUND_OPTIONS, "base_lr": POSITIVE, "amsbound": FLAG},
+    second_moment="exp_avg_sq",
+)
 def adabound(g: Value, s: State, o: Options) -> Move:
     m, v = moments(g, s, o)
     if o.amsbound:
@@ -27,7 +41,9 @@ def adabound(g: Value, s: State, o: Options) -> Move:
     return Move(-rate * m, ratio(1.0, rate))
 
 
-@rule(exp_avg=SIGNED, exp_avg_sq=SQUARE, previous_grad=SIGNED)
+@rule(
+    state={**MOMENTS, "previous_grad": SIGNED}, options=MOMENT_OPTIONS, second_moment="exp_avg_sq"
+)
 def diffgrad(g: Value, s: State, o: Options) -> Move:
     m, v = moments(g, s, o)
     friction = 1 + exp2(-math.log2(math.e) * abs(g - s["previous_grad"]))
@@ -36,7 +52,11 @@ def diffgrad(g: Value, s: State, o: Options) -> Move:
     return Move(-corrected_lr(s, o) * m / (friction * scale), scale)
 
 
-@rule(exp_avg=SIGNED, exp_avg_sq=SQUARE, hybrid=SQUARE)
+@rule(
+    state={**MOMENTS, "hybrid": SQUARE},
+    options={**MOMENT_OPTIONS, "k1": UNIT, "k2": POSITIVE},
+    second_moment="exp_avg_sq",
+)
 def adahmg(g: Value, s: State, o: Options) -> Move:
     m, v = moments(g, s, o)
     h = s["hybrid"]

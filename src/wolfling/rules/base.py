@@ -1,59 +1,24 @@
 """What a rule is given, and what it gives back."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from types import SimpleNamespace
-from typing import Literal, TypeAlias
+from typing import NoReturn, TypeAlias
 
-from wolfling.ops import Value
+from wolfling.ops import TraceError, Value
+from wolfling.rules.options import Option
+from wolfling.rules.state import SCALAR, SIGNED, SQUARE, Slot, State
 
-Options: TypeAlias = SimpleNamespace
-"""A group's options by name. A rule may branch on a flag, and on whether a number is zero."""
-
-
-@dataclass(frozen=True)
-class Slot:
-    """An entry of a tensor's state. It is allocated only if the step uses it.
-
-    Attributes:
-        kind: `"signed"` and `"square"` (never negative) hold a number per weight, and tell small
-            formats how to spend their bits. `"scalar"` holds one number for the tensor.
-        start: The first value, or the name of the option that holds it.
-        steady: Whether most steps leave it as it was, so that it pays to look before writing.
-    """
-
-    kind: Literal["signed", "square", "scalar"]
-    start: float | str = 0.0
-    steady: bool = False
+__all__ = ["SCALAR", "SIGNED", "SQUARE", "Move", "Options", "Rule", "Slot", "State", "rule"]
 
 
-SIGNED, SQUARE, SCALAR = Slot("signed"), Slot("square"), Slot("scalar")
+class Options(SimpleNamespace):
+    """A group's options by name. A rule may branch on a static one, and on whether one is zero."""
 
-
-class State(ABC):
-    """One tensor's state during one step, read and assigned by name, whatever its storage.
-
-    Attributes:
-        count: The number of weights.
-        resolution: The relative spacing of stored values, or 0 at full precision.
-    """
-
-    count: Value
-    resolution: float
-
-    @abstractmethod
-    def __getitem__(self, name: str) -> Value: ...
-
-    @abstractmethod
-    def __setitem__(self, name: str, value: Value) -> None: ...
-
-    @cached_property
-    def t(self) -> Value:
-        """The number of this step, from 1."""
-        self["step"] = t = self["step"] + 1
-        return t
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise TraceError(f"the option {name!r}", "declare it in the rule's options")
 
 
 @dataclass(frozen=True)
@@ -63,18 +28,17 @@ class Move:
     Attributes:
         delta: The change to the weights.
         preconditioner: An adaptive rule's inverse step size, up to a scalar.
-        limit: Gives the largest Frank-Wolfe step, for each weight or, if its argument is false,
-            for the tensor. Without it, the limit is 1.
+        limit: The largest Frank-Wolfe step, as `State.step_sizes` asks. Without it, that is 1.
         safeguards: Whether the Frank-Wolfe step bounds what is owed and searches the line.
-        stride: Asks for the classic Frank-Wolfe step, which owes nothing, and gives its size from
-            the length of `delta` and the distance to the vertex.
+        step_size: Asks for the classic Frank-Wolfe step, which owes nothing, and gives its size
+            from the length of `delta` and the distance to the vertex.
     """
 
     delta: Value
     preconditioner: Value | None = None
-    limit: Callable[[bool], Value] | None = None
+    limit: Value | None = None
     safeguards: bool = True
-    stride: Callable[[Value, Value], Value] | None = None
+    step_size: Callable[[Value, Value], Value] | None = None
 
 
 MoveFunction: TypeAlias = Callable[[Value, State, Options], Move]
@@ -82,13 +46,33 @@ MoveFunction: TypeAlias = Callable[[Value, State, Options], Move]
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    """A function from the gradient, state and options to a move, and the state that it may use."""
+    """A function from the gradient, state and options to a move. `rule` describes the fields."""
 
     move: MoveFunction
-    slots: dict[str, Slot]
+    state: Mapping[str, Slot]
+    options: Mapping[str, Option]
     takes_sparse: bool
+    decouples_decay: bool
+    second_moment: str | None
 
 
-def rule(*, takes_sparse: bool = False, **slots: Slot) -> Callable[[MoveFunction], Rule]:
-    """Declare a rule with its state, and whether it takes sparse gradients as torch's does."""
-    return lambda move: Rule(move, slots, takes_sparse)
+def rule(
+    *,
+    state: Mapping[str, Slot] | None = None,
+    options: Mapping[str, Option] | None = None,
+    takes_sparse: bool = False,
+    decouples_decay: bool = False,
+    second_moment: str | None = None,
+) -> Callable[[MoveFunction], Rule]:
+    """Declare a rule.
+
+    Args:
+        state: The slots that it may use.
+        options: Its options, beyond `lr`, `weight_decay` and `maximize`, which all rules have.
+        takes_sparse: Whether it takes sparse gradients, as its counterpart in torch does.
+        decouples_decay: Whether weight decay always joins the move, not the gradient. A rule
+            that leaves the choice to its user has the option `decoupled_weight_decay`.
+        second_moment: The slot in which it accumulates squared gradients, if it does.
+    """
+    flags = takes_sparse, decouples_decay, second_moment
+    return lambda move: Rule(move, state or {}, options or {}, *flags)

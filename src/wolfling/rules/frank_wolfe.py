@@ -1,30 +1,49 @@
 """The rules that were designed for a Frank-Wolfe step."""
 
 from wolfling.ops import Value, dot, lerp, maximum, minimum, ratio, sqrt
-from wolfling.rules.adaptive import bounded
-from wolfling.rules.base import SCALAR, SIGNED, SQUARE, Move, Options, State, rule
+from wolfling.ranges import BELOW_ONE, POSITIVE, UNIT
+from wolfling.rules.adaptive import BOUND_OPTIONS, bounded
+from wolfling.rules.base import SIGNED, Move, Options, Slot, State, rule
+from wolfling.rules.classic import MOMENT_OPTIONS, OPTIONAL_SQUARE
+from wolfling.rules.options import FLAG, choice
 
 
-@rule(exp_avg=SIGNED, exp_avg_sq=SQUARE, mean_sq=SCALAR)
+@rule(
+    state={
+        "exp_avg": SIGNED,
+        "exp_avg_sq": OPTIONAL_SQUARE,
+        "mean_sq": Slot("scalar", is_optional=True),
+    },
+    options={
+        **MOMENT_OPTIONS,
+        **BOUND_OPTIONS,
+        "gain": POSITIVE,
+        "beta1_decay": UNIT,
+        "safeguards": FLAG,
+    },
+)
 def fwadabound(g: Value, s: State, o: Options) -> Move:
     beta = o.beta1 * o.beta1_decay ** (s.t - 1)
     s["exp_avg"] = u = lerp(s["exp_avg"], g, 1 - beta)
+    delta = -o.gain * o.lr / 2 * u
+    if s.step_sizes is None:
+        return Move(delta)
+    per_weight = s.step_sizes == "weight"
+    name, square = ("exp_avg_sq", g * g) if per_weight else ("mean_sq", dot(g, g) / s.count)
+    before = s[name]
+    s[name] = after = o.beta2 * before + (1 - o.beta2) * square
+    rate = o.lr / (sqrt(maximum(after, before)) + o.eps)
+    limit = minimum(bounded(rate, o.final_lr, o.gamma, s.t) * (1 / sqrt(s.t)), 1.0)
+    return Move(delta, limit=limit, safeguards=o.safeguards)
 
-    def limit(per_weight: bool) -> Value:
-        name, square = ("exp_avg_sq", g * g) if per_weight else ("mean_sq", dot(g, g) / s.count)
-        before = s[name]
-        s[name] = after = o.beta2 * before + (1 - o.beta2) * square
-        rate = o.lr / (sqrt(maximum(after, before)) + o.eps)
-        return minimum(bounded(rate, o.final_lr, o.gamma, s.t) * (1 / sqrt(s.t)), 1.0)
 
-    return Move(-o.gain * o.lr / 2 * u, limit=limit, safeguards=o.safeguards)
-
-
-@rule(exp_avg=SIGNED)
+@rule(
+    state={"exp_avg": SIGNED}, options={"momentum": BELOW_ONE, "rescale": choice("gradient", None)}
+)
 def sfw(g: Value, s: State, o: Options) -> Move:
     s["exp_avg"] = m = lerp(s["exp_avg"], g, 1 - o.momentum)
 
-    def stride(length: Value, distance: Value) -> Value:
+    def step_size(length: Value, distance: Value) -> Value:
         return minimum(ratio(length, distance) if o.rescale else o.lr, 1.0)
 
-    return Move(-o.lr * m, stride=stride)
+    return Move(-o.lr * m, step_size=step_size)

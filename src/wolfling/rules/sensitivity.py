@@ -2,9 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
-from wolfling.ops import Value, exp2, ratio
+from wolfling.ops import Value, exp2, number, ratio
 from wolfling.ranges import Range, check_choice
+from wolfling.rules.state import SIGNED, Slot
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class GradientSensitive:
         normalize: Take `s = 2·g·q / (g² + q²)`, which does not depend on the scale of the loss.
     """
 
+    slots: ClassVar[dict[str, Slot]] = {"previous_grad": SIGNED}
     base: float = 15
     normalize: bool = False
 
@@ -30,4 +33,4 @@ class GradientSensitive:
 
     def factor(self, g: Value, q: Value) -> Value:
         agreement = ratio(2 * g * q, g * g + q * q) if self.normalize else g * q
-        return 2 / (1 + exp2(-math.log2(self.base) * agreement))
+        return 2 / (1 + exp2(number(-math.log2(self.base), g) * agreement))

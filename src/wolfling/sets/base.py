@@ -19,10 +19,12 @@ class ConvexSet(ABC):
     Attributes:
         metric: The default metric of a step on this set, `"adaptive"` or `"euclidean"`.
         weighted_projection: Whether `project` takes `weights`.
+        per_weight: Whether it bounds each weight on its own, as a box does.
     """
 
     metric: ClassVar[str] = "adaptive"
     weighted_projection: ClassVar[bool] = False
+    per_weight: ClassVar[bool] = False
     __dataclass_fields__: ClassVar[dict[str, Any]]
     radius: float | None
 
@@ -39,8 +41,25 @@ class ConvexSet(ABC):
         """Tell whether `x` lies in the set, to within the rounding of its dtype."""
 
     @abstractmethod
-    def enter(self, x: Tensor) -> tuple[Tensor, dict[str, float]]:
-        """Fit the set to `x`: return `x` brought inside, and the sizes to keep in its state."""
+    def fill(self, x: Tensor) -> float:
+        """Tell how much of the set `x` takes up: 0 at its centre, and 1 at its edge."""
+
+    def fit(self, x: Tensor) -> Self:
+        """Return the set that `x` is to be kept in, with `scale` turned into a radius."""
+        return self
+
+    def bring_inside(self, x: Tensor) -> Tensor:
+        """Return a point of the set near `x`, which need not be the nearest."""
+        return self.project(x)
+
+    @property
+    def ramp_steps(self) -> int:
+        """The steps over which the radius tightens, if `fit` can leave a tensor outside."""
+        return 0
+
+    def extent(self, x: Tensor) -> tuple[Self, float]:
+        """Return the set that now holds `x`, and half its width."""
+        return self, self.absolute_radius()
 
     def covers(self, x: Tensor) -> bool:
         """Tell whether the set applies to `x`. Other tensors take the unconstrained move."""
@@ -50,14 +69,14 @@ class ConvexSet(ABC):
         """Ask for a tensor, zero at first, that `lmo` takes second and updates in place."""
         return None
 
-    def vertex(self, pull: Value, warm: Value = None) -> Value:
-        """The point that `pull` favours most, at radius 1, in a form that can be traced."""
+    def unit_lmo(self, direction: Value, warm: Value = None) -> Value:
+        """`lmo` at radius 1, in a form that can be traced."""
         unit = self.with_radius(1.0)
 
-        def oracle(pull: Tensor, *warm: Tensor | None) -> Tensor:
-            return unit.lmo(-pull, *(start for start in warm if start is not None))
+        def oracle(direction: Tensor, *warm: Tensor | None) -> Tensor:
+            return unit.lmo(direction, *(start for start in warm if start is not None))
 
-        return ops.whole(oracle, pull, warm)
+        return ops.call_torch(oracle, direction, warm)
 
     def with_radius(self, radius: float) -> Self:
         return replace(self, radius=radius)
@@ -104,38 +123,44 @@ class Ball(ConvexSet):
     def contains(self, x: Tensor) -> bool:
         return bool(self.norm(x) <= self.absolute_radius() * (1 + tolerance(x.dtype)))
 
+    def fill(self, x: Tensor) -> float:
+        return float(self.norm(x)) / self.absolute_radius()
+
     def size(self, x: Tensor) -> float:
         """What `scale` multiplies: the norm, but no less than a freshly initialised layer's."""
         generator = torch.Generator().manual_seed(0)
         typical = torch.empty(x.shape).uniform_(-1, 1, generator=generator) * typical_bound(x)
         return max(float(self.norm(x)), float(self.norm(typical.to(x))))
 
+    def fit(self, x: Tensor) -> Self:
+        return self if self.radius else self.with_radius(self.scale * self.size(x))
+
+    def bring_inside(self, x: Tensor) -> Tensor:
+        fill = self.fill(x)
+        return x if fill <= 1 else x * (1 / fill)
+
     @property
-    def tightens(self) -> bool:
-        """Whether `scale` can leave a tensor outside, and the radius is then to ramp down."""
-        return self.radius is None and self.ramp > 0 and (self.scale < 1 or not self.sized_by_norm)
-
-    def enter(self, x: Tensor) -> tuple[Tensor, dict[str, float]]:
-        norm = float(self.norm(x))
-        radius = self.radius or self.scale * self.size(x)
-        if self.tightens:
-            start = max(norm, radius)
-            taper = (radius / start) ** (1 / self.ramp)
-            return x, {"radius": start, "next_radius": start, "last_radius": radius, "taper": taper}
-        return (x if norm <= radius else x * (radius / norm)), {"radius": radius}
+    def ramp_steps(self) -> int:
+        may_be_outside = self.radius is None and (self.scale < 1 or not self.sized_by_norm)
+        return self.ramp if may_be_outside else 0
 
 
-class VertexOracle(ConvexSet):
-    """A set that writes `vertex`, so that the same code is its `lmo` and part of a fused step."""
+class FusedOracle(ConvexSet):
+    """A set that writes `unit_lmo`, so that the same code is its `lmo` and part of a fused step."""
 
     def lmo(self, direction: Tensor, warm: Tensor | None = None) -> Tensor:
         radius = self.absolute_radius()
-        pull = -direction.to(torch.promote_types(direction.dtype, torch.float32))
-        pull = ops.ratio(pull, pull.abs().max())
-        return (radius * self.vertex(pull, warm)).to(direction.dtype)
+        scaled = direction.to(torch.promote_types(direction.dtype, torch.float32))
+        scaled = ops.ratio(scaled, scaled.abs().max())
+        return (radius * self.unit_lmo(scaled, warm)).to(direction.dtype)
 
     @abstractmethod
-    def vertex(self, pull: Value, warm: Value = None) -> Value: ...
+    def unit_lmo(self, direction: Value, warm: Value = None) -> Value: ...
+
+
+def wide(x: Tensor) -> Tensor:
+    """Convert to the most precise type that the tensor's device has."""
+    return x.float() if x.is_mps else x.double()
 
 
 def unit_length(x: Value, length: Value) -> Value:
@@ -150,7 +175,7 @@ def typical_bound(x: Tensor) -> float:
 
 def l2_size(x: Tensor) -> float:
     """The L2 norm, but no less than a freshly initialised layer's."""
-    return max(float(ops.norm(ops.wide(x))), typical_bound(x) * math.sqrt(x.numel() / 3))
+    return max(float(ops.norm(wide(x))), typical_bound(x) * math.sqrt(x.numel() / 3))
 
 
 def tolerance(dtype: torch.dtype) -> float:

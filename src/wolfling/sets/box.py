@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
 
-from wolfling.ranges import POSITIVE, Range
+from wolfling.ranges import POSITIVE, Range, check_choice
 from wolfling.sets.base import ConvexSet, typical_bound
 from wolfling.sets.registry import register_set
 
@@ -23,14 +23,22 @@ class Box(ConvexSet):
             its first step.
         low: A lower bound, in place of `radius`. If only `high` is given, there is none.
         high: An upper bound, in the same way.
+        grows: In an optimizer, let each weight's bound be at least double that weight. The box
+            then limits the size of a step, but not where the weights end up.
+
+    Example:
+        >>> wf.Box(radius=1).project(torch.tensor([0.5, -3.0]))
+        tensor([ 0.5000, -1.0000])
     """
 
     weighted_projection: ClassVar[bool] = True
+    per_weight: ClassVar[bool] = True
     radius: float | None = None
     scale: float = 10
     _: KW_ONLY
     low: float | None = None
     high: float | None = None
+    grows: bool = False
 
     def __post_init__(self) -> None:
         POSITIVE.check_field(self, "scale")
@@ -42,6 +50,8 @@ class Box(ConvexSet):
             POSITIVE.check_field(self, "radius")
             if not self.has_radius:
                 raise ValueError("Box takes either radius= or low= and high=, not both")
+        if check_choice("Box's grows", self.grows, (False, True)) and not self.has_radius:
+            raise ValueError("a Box with low= or high= cannot grow")
 
     @property
     def has_radius(self) -> bool:
@@ -77,9 +87,23 @@ class Box(ConvexSet):
     def contains(self, x: Tensor) -> bool:
         return torch.equal(self.project(x), x)
 
-    def enter(self, x: Tensor) -> tuple[Tensor, dict[str, float]]:
+    def fill(self, x: Tensor) -> float:
+        low, high = self.bounds()
+        room, half = float(torch.minimum(x - low, high - x).min()), (high - low) / 2
+        return 1 - room / half if 0 < room < half else float(room <= 0)
+
+    def fit(self, x: Tensor) -> Self:
         if not self.has_radius:
-            return self.project(x), {}
+            return self
         radius = self.radius or self.scale * max(float(x.abs().max()), typical_bound(x))
-        box = self.with_radius(radius)
-        return box.project(x), {"radius": box.inner_bounds(x.dtype)[1]}
+        return self.with_radius(self.with_radius(radius).inner_bounds(x.dtype)[1])
+
+    def bring_inside(self, x: Tensor) -> Tensor:
+        return x if self.grows else self.project(x)
+
+    def extent(self, x: Tensor) -> tuple[Self, float]:
+        box = self
+        if self.grows:
+            box = self.with_radius(max(self.absolute_radius(), 2 * float(x.abs().max())))
+        low, high = box.bounds()
+        return box, (high - low) / 2

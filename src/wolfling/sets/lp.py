@@ -10,14 +10,22 @@ from torch import Tensor
 from wolfling import ops
 from wolfling.ops import Value
 from wolfling.ranges import POSITIVE, Range
-from wolfling.sets.base import Ball, VertexOracle, l2_size, tolerance, typical_bound, unit_length
+from wolfling.sets.base import (
+    Ball,
+    FusedOracle,
+    l2_size,
+    tolerance,
+    typical_bound,
+    unit_length,
+    wide,
+)
 from wolfling.sets.registry import register_set
 from wolfling.sets.roots import find_root
 
 
 @register_set("L1Ball")
 @dataclass(frozen=True, kw_only=True)
-class L1Ball(VertexOracle, Ball):
+class L1Ball(FusedOracle, Ball):
     """The sum of magnitudes is at most the radius.
 
     One vertex changes one weight, so Frank-Wolfe steps train a network poorly here. Use
@@ -28,14 +36,14 @@ class L1Ball(VertexOracle, Ball):
     scale: float = 3
 
     def norm(self, x: Tensor) -> Tensor:
-        return ops.wide(x).abs().sum()
+        return wide(x).abs().sum()
 
     def size(self, x: Tensor) -> float:
         return lp_size(self, x, 1)
 
-    def vertex(self, pull: Value, warm: Value = None) -> Value:
-        peak = ops.peak(abs(pull))
-        return ops.where(abs(pull) == peak[0], unit_length(pull, peak[0] * peak[1]), 0.0)
+    def unit_lmo(self, direction: Value, warm: Value = None) -> Value:
+        largest, ties = ops.peak(abs(direction))
+        return ops.where(abs(direction) == largest, unit_length(-direction, largest * ties), 0.0)
 
     def project(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
         if self.norm(x) <= self.absolute_radius():
@@ -45,25 +53,25 @@ class L1Ball(VertexOracle, Ball):
 
 @register_set("L2Ball")
 @dataclass(frozen=True, kw_only=True)
-class L2Ball(VertexOracle, Ball):
+class L2Ball(FusedOracle, Ball):
     """The Euclidean length is at most the radius."""
 
     weighted_projection: ClassVar[bool] = True
 
     def norm(self, x: Tensor) -> Tensor:
-        return ops.norm(ops.wide(x))
+        return ops.norm(wide(x))
 
     def size(self, x: Tensor) -> float:
         return l2_size(x)
 
-    def vertex(self, pull: Value, warm: Value = None) -> Value:
-        return unit_length(pull, ops.norm(pull))
+    def unit_lmo(self, direction: Value, warm: Value = None) -> Value:
+        return unit_length(-direction, ops.norm(direction))
 
     def project(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
         radius, length = self.absolute_radius(), float(self.norm(x))
         if weights is None or length <= radius:
             return x * (radius / max(length, radius))
-        stiffness = ops.wide(weights)
+        stiffness = wide(weights)
         pulled = stiffness * x
 
         def excess(price: float) -> float:  # In reciprocals, this is almost a straight line.
@@ -75,7 +83,7 @@ class L2Ball(VertexOracle, Ball):
 
 @register_set("LpBall")
 @dataclass(frozen=True)
-class LpBall(VertexOracle, Ball):
+class LpBall(FusedOracle, Ball):
     """The Lp norm is at most the radius.
 
     Args:
@@ -94,18 +102,18 @@ class LpBall(VertexOracle, Ball):
     def size(self, x: Tensor) -> float:
         return lp_size(self, x, self.p)
 
-    def vertex(self, pull: Value, warm: Value = None) -> Value:
+    def unit_lmo(self, direction: Value, warm: Value = None) -> Value:
         # Dividing keeps the peak at exactly 1, which a high power needs.
-        relative = ops.ratio(abs(pull), ops.peak(abs(pull))[0])
-        magnitudes = ops.whole(lambda base: base ** (1 / (self.p - 1)), relative)
-        length = ops.dot(magnitudes, relative) ** (1 / self.p)
-        return ops.sign(pull) * unit_length(magnitudes, length)
+        relative = ops.ratio(abs(direction), ops.peak(abs(direction))[0])
+        magnitudes = ops.call_torch(lambda base: base ** (1 / (self.p - 1)), relative)
+        length = ops.dot(magnitudes, relative) ** ops.number(1 / self.p, direction)
+        return ops.sign(-direction) * unit_length(magnitudes, length)
 
     def project(self, x: Tensor) -> Tensor:
         radius, power = self.absolute_radius(), self.p - 1
         if self.norm(x) <= radius:
             return x.clone()
-        target = (ops.wide(x).abs() / radius).clamp(min=1e-37)
+        target = (wide(x).abs() / radius).clamp(min=1e-37)
         log_target = target.log()
 
         def shrunk(price: float) -> Tensor:
@@ -128,7 +136,7 @@ class LpBall(VertexOracle, Ball):
 
 @register_set("Simplex")
 @dataclass(frozen=True)
-class Simplex(VertexOracle):
+class Simplex(FusedOracle):
     """No weight is negative, and they sum to the radius."""
 
     weighted_projection: ClassVar[bool] = True
@@ -137,24 +145,23 @@ class Simplex(VertexOracle):
     def __post_init__(self) -> None:
         POSITIVE.check_field(self, "radius")
 
-    def vertex(self, pull: Value, warm: Value = None) -> Value:
-        peak = ops.peak(pull)
-        return unit_length(1 + ops.sign(pull - peak[0]), peak[1])
+    def unit_lmo(self, direction: Value, warm: Value = None) -> Value:
+        largest, ties = ops.peak(-direction)
+        return unit_length(1 + ops.sign(-direction - largest), ties)
 
     def project(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
         return onto_simplex(x, self.radius, weights)
 
     def contains(self, x: Tensor) -> bool:
-        error = abs(float(ops.wide(x).sum()) / self.radius - 1)
-        return bool(x.min() >= 0) and error <= tolerance(x.dtype)
+        return bool(x.min() >= 0) and abs(self.fill(x) - 1) <= tolerance(x.dtype)
 
-    def enter(self, x: Tensor) -> tuple[Tensor, dict[str, float]]:
-        return self.project(x), {"radius": self.radius}
+    def fill(self, x: Tensor) -> float:
+        return float(wide(x).sum()) / self.radius
 
 
 def lp_norm(x: Tensor, p: float) -> Tensor:
     largest = x.abs().max()
-    return largest * torch.linalg.vector_norm(ops.ratio(ops.wide(x), largest), p)
+    return largest * torch.linalg.vector_norm(ops.ratio(wide(x), largest), p)
 
 
 def lp_size(ball: Ball, x: Tensor, p: float) -> float:
@@ -163,8 +170,8 @@ def lp_size(ball: Ball, x: Tensor, p: float) -> float:
 
 def onto_simplex(x: Tensor, total: float, weights: Tensor | None) -> Tensor:
     """Project by Michelot's method: drop the entries that go negative until none does."""
-    point = ops.wide(x)
-    give = torch.ones_like(point) if weights is None else 1 / ops.wide(weights)
+    point = wide(x)
+    give = torch.ones_like(point) if weights is None else 1 / wide(weights)
     values, gives = point.flatten(), give.flatten()
     while True:
         price = (values.sum() - total) / gives.sum()

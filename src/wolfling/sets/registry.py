@@ -40,7 +40,10 @@ def to_text(constraint: ConvexSet) -> str:
 
 def from_text(text: str) -> ConvexSet:
     fields = json.loads(text)
-    name = fields.pop("set")
+    name = fields.pop("set", None)
     if name not in _registered:
         raise ValueError(f"no set is registered as {name!r}: define it before loading")
-    return _registered[name](**fields)
+    try:
+        return _registered[name](**fields)
+    except TypeError as error:
+        raise ValueError(f"{text} does not describe a {name}: {error}") from None

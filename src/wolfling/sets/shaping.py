@@ -7,11 +7,12 @@ from torch import Tensor
 
 from wolfling import ops
 from wolfling.ranges import FRACTION, NON_NEGATIVE
-from wolfling.sets.base import Ball, VertexOracle, l2_size
+from wolfling.selection import MIN_SIZE, is_covered
+from wolfling.sets.base import Ball, FusedOracle, l2_size
 
 
 @dataclass(frozen=True, kw_only=True)
-class LayerBall(VertexOracle, Ball):
+class LayerBall(FusedOracle, Ball):
     """A ball for weight matrices and kernels, which leaves biases and small tensors free.
 
     Args:
@@ -19,14 +20,14 @@ class LayerBall(VertexOracle, Ball):
             this.
     """
 
-    min_size: int = 1024
+    min_size: int = MIN_SIZE
 
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "min_size", int(NON_NEGATIVE.check("min_size", self.min_size)))
 
     def covers(self, x: Tensor) -> bool:
-        return x.ndim >= 2 and x.numel() > self.min_size
+        return is_covered(x, self.min_size)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 from wolfling import ops
 from wolfling.ops import Value
 from wolfling.sets import k_support
-from wolfling.sets.base import unit_length
+from wolfling.sets.base import unit_length, wide
 from wolfling.sets.registry import register_set
 from wolfling.sets.roots import find_root
 from wolfling.sets.shaping import FractionBall, as_matrix
@@ -23,15 +23,15 @@ class KSparse(FractionBall):
     scale: float = field(default=1.5, kw_only=True)
 
     def norm(self, x: Tensor) -> Tensor:
-        magnitudes, root_k = ops.wide(x).abs(), math.sqrt(self.k(x.numel()))
+        magnitudes, root_k = wide(x).abs(), math.sqrt(self.k(x.numel()))
         return torch.maximum(magnitudes.max() * root_k, magnitudes.sum() / root_k)
 
-    def vertex(self, pull: Value, warm: Value = None) -> Value:
-        cut = ops.cut(pull, self.fraction)
-        return among_largest(ops.sign(pull), pull, cut) * (1 / ops.sqrt(cut[2]))
+    def unit_lmo(self, direction: Value, warm: Value = None) -> Value:
+        threshold, share, k, _ = ops.topk_stats(descent := -direction, self.fraction)
+        return among_largest(ops.sign(descent), descent, threshold, share) * (1 / ops.sqrt(k))
 
     def project(self, x: Tensor) -> Tensor:
-        k, magnitudes = self.k(x.numel()), ops.wide(x).abs()
+        k, magnitudes = self.k(x.numel()), wide(x).abs()
         cap = self.absolute_radius() / math.sqrt(k)
 
         def excess(drop: float) -> float:
@@ -54,12 +54,12 @@ class KSupport(FractionBall):
     def norm(self, x: Tensor) -> Tensor:
         return k_support.norm(x.abs(), self.k(x.numel()))
 
-    def vertex(self, pull: Value, warm: Value = None) -> Value:
-        cut = ops.cut(pull, self.fraction)
-        return among_largest(unit_length(pull, ops.sqrt(cut[3])), pull, cut)
+    def unit_lmo(self, direction: Value, warm: Value = None) -> Value:
+        threshold, share, _, squares = ops.topk_stats(descent := -direction, self.fraction)
+        return among_largest(unit_length(descent, ops.sqrt(squares)), descent, threshold, share)
 
     def project(self, x: Tensor) -> Tensor:
-        nearest = k_support.project(ops.wide(x).abs(), self.k(x.numel()), self.absolute_radius())
+        nearest = k_support.project(wide(x).abs(), self.k(x.numel()), self.absolute_radius())
         return nearest.copysign(x).to(x.dtype)
 
 
@@ -71,27 +71,26 @@ class GroupKSupport(FractionBall):
     scale: float = field(default=1, kw_only=True)
 
     def norm(self, x: Tensor) -> Tensor:
-        return k_support.norm(filter_lengths(ops.wide(x)), self.k(len(x)))
+        return k_support.norm(filter_lengths(wide(x)), self.k(len(x)))
 
-    def vertex(self, pull: Value, warm: Value = None) -> Value:
-        def oracle(pull: Tensor) -> Tensor:
-            lengths = filter_lengths(pull)
-            kept = torch.zeros_like(lengths).index_fill(0, lengths.topk(self.k(len(pull)))[1], 1)
-            return scale_filters(pull, unit_length(kept, ops.norm(kept * lengths)))
+    def unit_lmo(self, direction: Value, warm: Value = None) -> Value:
+        def oracle(descent: Tensor) -> Tensor:
+            lengths = filter_lengths(descent)
+            kept = torch.zeros_like(lengths).index_fill(0, lengths.topk(self.k(len(descent)))[1], 1)
+            return scale_filters(descent, unit_length(kept, ops.norm(kept * lengths)))
 
-        return ops.whole(oracle, pull)
+        return ops.call_torch(oracle, -direction)
 
     def project(self, x: Tensor) -> Tensor:
-        lengths = filter_lengths(ops.wide(x))
+        lengths = filter_lengths(wide(x))
         nearest = k_support.project(lengths, self.k(len(x)), self.absolute_radius())
         return scale_filters(x, ops.ratio(nearest, lengths))
 
 
-def among_largest(values: Value, pull: Value, cut: Value) -> Value:
-    """Keep `values` where `pull` makes the cut, and their share of it where it ties."""
-    threshold, share = cut[0], cut[1]
-    tied = ops.where(abs(pull) == threshold, share * values, 0.0)
-    return ops.where(abs(pull) > threshold, values, tied)
+def among_largest(values: Value, x: Value, threshold: Value, share: Value) -> Value:
+    """Keep `values` where `|x|` is above the threshold, and a share of them where it ties."""
+    tied = ops.where(abs(x) == threshold, share * values, 0.0)
+    return ops.where(abs(x) > threshold, values, tied)
 
 
 def filter_lengths(x: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from wolfling.linalg import (
 )
 from wolfling.ops import Value
 from wolfling.sets import k_support
-from wolfling.sets.base import typical_bound, unit_length
+from wolfling.sets.base import typical_bound, unit_length, wide
 from wolfling.sets.lp import L1Ball
 from wolfling.sets.registry import register_set
 from wolfling.sets.shaping import FractionBall, LayerBall, as_matrix
@@ -31,18 +31,18 @@ class LowRankBall(LayerBall):
     def k(self, total: int) -> int: ...
 
     def norm(self, x: Tensor) -> Tensor:
-        values = torch.linalg.svdvals(ops.wide(as_matrix(x)))
+        values = torch.linalg.svdvals(wide(as_matrix(x)))
         return k_support.norm(values, self.k(len(values)))
 
     def warm_start_shape(self, shape: torch.Size) -> tuple[int, ...]:
         side = min(shape[0], math.prod(shape[1:]))
         return side, self.k(side)
 
-    def vertex(self, pull: Value, warm: Value = None) -> Value:
-        def oracle(pull: Tensor, warm: Tensor | None) -> Tensor:
-            return on_short_side(pull, lambda matrix: self.leading_part(matrix, warm))
+    def unit_lmo(self, direction: Value, warm: Value = None) -> Value:
+        def oracle(descent: Tensor, warm: Tensor | None) -> Tensor:
+            return on_short_side(descent, lambda matrix: self.leading_part(matrix, warm))
 
-        return ops.whole(oracle, pull, warm)
+        return ops.call_torch(oracle, -direction, warm)
 
     def leading_part(self, matrix: Tensor, warm: Tensor | None) -> Tensor:
         """The part of `matrix` in its top k singular directions, at unit length.
@@ -51,7 +51,7 @@ class LowRankBall(LayerBall):
         are, the result has rank k and so lies in the ball.
         """
         if warm is None:
-            basis = singular_vectors(ops.wide(matrix))[:, : self.k(len(matrix))].to(matrix.dtype)
+            basis = singular_vectors(wide(matrix))[:, : self.k(len(matrix))].to(matrix.dtype)
         else:
             # The nudge starts the iteration, and frees it from a subspace that has stopped leading.
             nudge = torch.arange(warm.numel(), device=warm.device).view(warm.shape).square().cos()
@@ -104,41 +104,41 @@ class SpectralBall(LayerBall):
     scale: float = 3
 
     def norm(self, x: Tensor) -> Tensor:
-        return squared_singular_values(ops.wide(as_matrix(x)))[0].sqrt()
+        return squared_singular_values(wide(as_matrix(x)))[0].sqrt()
 
     def size(self, x: Tensor) -> float:
         edge = sum(math.sqrt(side / 3) for side in as_matrix(x).shape)
         return max(float(self.norm(x)), typical_bound(x) * edge)
 
-    def vertex(self, pull: Value, warm: Value = None) -> Value:
-        return ops.whole(polar_vertex, pull)
+    def unit_lmo(self, direction: Value, warm: Value = None) -> Value:
+        return ops.call_torch(polar_vertex, -direction)
 
     def project(self, x: Tensor) -> Tensor:
         return with_singular_values(x, lambda z: z.clamp(max=self.absolute_radius()))
 
 
-def polar_vertex(pull: Tensor) -> Tensor:
-    """The point of the unit spectral ball that `pull` favours most."""
-    if pull.dtype == torch.float64:
+def polar_vertex(descent: Tensor) -> Tensor:
+    """The point of the unit spectral ball whose inner product with `descent` is largest."""
+    if descent.dtype == torch.float64:
         method = NewtonSchulz(optimal_steps(1e-3, 8), tight=True)
     else:
         *steps, (a, b, c) = optimal_steps(4e-3, 5)
         room = 0.999  # For the rounding errors of the last products.
         method = NewtonSchulz((*steps, (room * a, room * b, room * c)), tight=True, ridge=2e-6)
-    return polar_factor(as_matrix(pull), method).view(pull.shape)
+    return polar_factor(as_matrix(descent), method).view(descent.shape)
 
 
 def on_short_side(x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
     """Apply `function` to `x` as a matrix with no more rows than columns."""
     matrix = as_matrix(x)
-    wide = len(matrix) <= matrix.shape[1]
-    return (function(matrix) if wide else function(matrix.mT).mT).reshape(x.shape)
+    is_wide = len(matrix) <= matrix.shape[1]
+    return (function(matrix) if is_wide else function(matrix.mT).mT).reshape(x.shape)
 
 
 def with_singular_values(x: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
     def rebuild(matrix: Tensor) -> Tensor:
-        basis = singular_vectors(ops.wide(matrix))
-        rows = basis.mT @ ops.wide(matrix)
+        basis = singular_vectors(wide(matrix))
+        rows = basis.mT @ wide(matrix)
         values = rows.norm(dim=1)
         changed = change(values)
         if torch.equal(changed, values):

@@ -1,34 +1,32 @@
 """Writes the machine code of a program: one function for each pass, over a table of tensors.
 
 `pass<i>(job)` first works out each tensor's scalars, in double precision. It then shares out the
-tensors' entries, laid end to end, among torch's threads. Tensors are cut into chunks at fixed
+tensors' entries, laid end to end, among torch's threads. Tensors are divided into chunks at fixed
 places and each chunk keeps its own partial sums, so no result depends on the number of threads.
 """
 
 import ctypes
-import operator
 from functools import lru_cache
-from typing import cast
 
 from llvmlite import ir
-from torch.fx import Node
 
+from wolfling.engine.cpu.emitter import Emitter, Job
 from wolfling.engine.cpu.reductions import Accumulator
-from wolfling.engine.cpu.tables import Job, TableReader
 from wolfling.engine.cpu.worker import Worker
-from wolfling.engine.layout import Layout
-from wolfling.engine.passes import Pass
-from wolfling.engine.program import REDUCTIONS, Program, is_call
+from wolfling.engine.layout import Buffers, Layout
+from wolfling.engine.program import Program
 from wolfling.jit import compiler
-from wolfling.jit.builder import F64, Register
+from wolfling.jit.builder import F64, I8, I64, Register
+from wolfling.ops.graph import Extent, Node
+from wolfling.ops.table import Barrier, Leaf, Part, Primitive
 
 
 class Kernel:
-    """A program's compiled passes."""
+    """A program's compiled passes. Without `loops`, they only work out the scalars."""
 
-    def __init__(self, program: Program) -> None:
-        self.layout = Layout(program)
-        self._compiled = compiler.Compiled(write_module(self.layout))
+    def __init__(self, program: Program, buffers: Buffers, loops: bool) -> None:
+        self.layout = Layout(program, buffers)
+        self._compiled = compiler.Compiled(write_module(self.layout, loops))
         self.functions = [
             self._compiled.function(f"pass{number}", ctypes.c_void_p)
             for number in range(len(self.layout.passes))
@@ -38,48 +36,68 @@ class Kernel:
 compile_program = lru_cache(maxsize=256)(Kernel)
 
 
-def write_module(layout: Layout) -> ir.Module:
+def write_module(layout: Layout, loops: bool = True) -> ir.Module:
     module = ir.Module()
     for number, sweep in enumerate(layout.passes):
-        worker = Worker(module, f"work{number}", layout, sweep)
-        _Prologue(module, f"pass{number}", layout, sweep, worker.function)
+        worker = Worker(module, layout, number).function if loops and sweep.has_loop else None
+        _Prologue(module, layout, number, worker)
     return module
 
 
-class _Prologue(TableReader):
+class _Prologue(Emitter):
     """`pass(job)`: each tensor's scalars, then the workers."""
 
     def __init__(
-        self, module: ir.Module, name: str, layout: Layout, sweep: Pass, worker: ir.Function
+        self, module: ir.Module, layout: Layout, number: int, worker: ir.Function | None
     ) -> None:
-        super().__init__(module, name, layout)
-        with self.loop(0, self.words[Job.TENSORS]) as self.tensor:
-            for node in sweep.scalars:
-                if (value := self.compute(node)) is not None:
-                    self.put(self.convert(value, F64), self.scalar(node))
-            for place, node in sweep.scalar_stores.items():
-                value = self.convert(self.get(self.scalar(node), F64), self.element(place))
-                self.put(value, self.cell(place))
-        self.share_out(worker, self.words[Job.ENTRIES], self.words[Job.GRAIN], self.job)
+        super().__init__(module, f"pass{number}", layout)
+        total = self.variable(I64)
+        self.put(I64(0), total)
+        with self.loop(self.words[Job.FIRST], self.words[Job.LAST]) as self.tensor:
+            is_chosen = self.compare("!=", self.get(self.words[Job.CHOSEN], I8, self.tensor), 0)
+            size, first = (
+                self.select(is_chosen, self.word("count", I64), I64(0)),
+                self.get(total, I64),
+            )
+            self.put(self.convert(size, F64), self.scalar("size"))
+            self.put(self.convert(first, F64), self.scalar("first entry"))
+            self.put(self.add(first, size), total)
+            with self.if_then(is_chosen):
+                self.emit_scalars(number)
+        if worker:
+            self.share_out(worker, self.get(total, I64), self.words[Job.GRAIN], self.job)
         self.ret_void()
 
+    def emit_scalars(self, number: int) -> None:
+        for node in self.layout.prologues[number]:
+            if (value := self.compute(node)) is not None:
+                self.put(self.convert(value, F64), self.scalar(node))
+        for name, node in self.layout.passes[number].scalar_stores.items():
+            self.put(self.convert(self.operand(node), self.element(name)), self.word(name))
+
+    def operand(self, node: Node, computing: Node | None = None) -> Register:
+        def fetch(wanted: Node) -> Register | None:
+            return None if wanted is computing else self.get(self.scalar(wanted), F64)
+
+        return self.evaluate(node, Extent.SCALAR, {}, fetch)
+
     def compute(self, node: Node) -> Register | None:
-        """Return a scalar's value, or None if Python looks after it."""
-        name, variables = str(node.target), self.program.recipe.variables
-        if is_call(node) or node.target is operator.getitem or name == "warm_start":
-            return None
-        if node.target in REDUCTIONS:
-            total = Accumulator(self, node.target, F64)
-            with self.loop(0, self.chunks_before(self.cell("count"))) as chunk:
-                parts = range(len(total.parts))
-                total.merge([self.get(self.partial(chunk, node, part), F64) for part in parts])
-            for user in node.users:
-                if user.target is operator.getitem:
-                    self.put(total.folded()[cast(int, user.args[1])], self.scalar(user))
-            return total.folded()[0]
-        if node.op != "placeholder":
-            args = (self.get(self.scalar(a), F64) if isinstance(a, Node) else a for a in node.args)
-            return self.apply(node.target, *args)
-        if name in variables:
-            return self.get(self.words[Job.OPTIONS], F64, variables.index(name))
-        return self.cell(name) if name == "count" else self.get(self.cell(name), self.element(name))
+        """Return a scalar's value, or None if it is put in its place from elsewhere."""
+        if isinstance(node.op, Primitive):
+            return self.operand(node, computing=node)
+        if node.op is Barrier.DOT:
+            return self.reduce(node)[0]
+        if node.op is Part.ITEM and node.args[0].op is Barrier.PEAK:
+            return self.reduce(node.args[0])[node.data]
+        if node.op is Leaf.OPTION:
+            return self.get(self.word("options"), F64, node.data)
+        if node.op is Leaf.STORED and node.data in self.layout.dtypes:
+            return self.get(self.word(node.data), self.element(node.data))
+        return None
+
+    def reduce(self, node: Node) -> list[Register]:
+        total = Accumulator(self, node.op, F64)
+        with self.loop(0, self.chunks_before(self.word("count", I64))) as chunk:
+            parts = range(len(total.parts))
+            total.merge([self.get(self.partial(chunk, node, part), F64) for part in parts])
+        return total.folded()

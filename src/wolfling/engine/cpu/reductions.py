@@ -1,21 +1,20 @@
 """Running totals for `ops.dot` and `ops.peak`, over the lanes of a chunk or over chunks."""
 
 import math
-import operator
 from typing import Any
 
 from llvmlite import ir
 
-from wolfling import ops
-from wolfling.engine.cpu.emitter import Emitter
+from wolfling.jit.arithmetic import Arithmetic
 from wolfling.jit.builder import Register
+from wolfling.ops.table import Barrier
 
 
 class Accumulator:
     """A reduction in progress: a sum, or a maximum and how often it occurs."""
 
-    def __init__(self, emit: Emitter, reduction: Any, kind: ir.Type) -> None:
-        self.emit, self.kind, self.sums = emit, kind, reduction is ops.dot
+    def __init__(self, emit: Arithmetic, reduction: Any, kind: ir.Type) -> None:
+        self.emit, self.kind, self.sums = emit, kind, reduction is Barrier.DOT
         neutral = [0] if self.sums else [-math.inf, 0]
         self.parts = [emit.variable(kind) for _ in neutral]
         self._set([emit.convert(value, kind) for value in neutral])
@@ -46,7 +45,7 @@ class Accumulator:
             return [emit.fadd(*one, *other)]
         largest = emit.maximum(one[0], other[0])
         counts = (
-            emit.where(emit.apply(operator.eq, value, largest), count, 0)
+            emit.where(emit.compare("==", value, largest), count, 0)
             for value, count in (one, other)
         )
         return [largest, emit.fadd(*counts)]

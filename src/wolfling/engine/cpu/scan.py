@@ -1,7 +1,6 @@
 """One threaded read of a tensor that sorts its magnitudes into above, inside and below a range."""
 
 import ctypes
-import operator
 from enum import IntEnum
 from functools import cache
 from typing import Any
@@ -9,11 +8,11 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from wolfling import ops
-from wolfling.engine.cpu.emitter import Emitter
 from wolfling.engine.cpu.reductions import Accumulator
 from wolfling.jit import compiler, threads
+from wolfling.jit.arithmetic import Arithmetic
 from wolfling.jit.builder import F32, F64, I1, I16, I64, LANES, POINTER, Register, vector
+from wolfling.ops.table import Barrier
 
 _STRETCH = 1 << 14
 """Each stretch of entries has its own totals, so that they do not depend on the threads."""
@@ -47,7 +46,7 @@ def _compile() -> tuple[compiler.Compiled, Any]:
     return compiled, compiled.function("scan", ctypes.c_void_p)
 
 
-class _Scanner(Emitter):
+class _Scanner(Arithmetic):
     def __init__(self, module: ir.Module, name: str, *args: ir.Type) -> None:
         super().__init__(module, name, *args, POINTER)
         self.job = self.args[-1]
@@ -86,13 +85,13 @@ class _Scanner(Emitter):
     def mark(self, values: Register, count: Register, hits: Register) -> list[Register]:
         """Set a bit of `hits` for each entry inside, and total those above, with no branch."""
         low, high = (self.get(self.totals, F64, side) for side in range(2))
-        above, squares = (Accumulator(self, ops.dot, vector(F32)) for _ in range(2))
+        above, squares = (Accumulator(self, Barrier.DOT, vector(F32)) for _ in range(2))
         self.put(I64(0), self.at(hits, I16, self.udiv(self.add(count, I64(15)), I64(LANES))))
 
         def body(index: Register, mask: Register) -> None:
             magnitudes = self.magnitude(self.get(values, vector(F32), index, mask))
-            over = self.apply(operator.gt, magnitudes, high)
-            hit = self.not_(self.or_(over, self.apply(operator.lt, magnitudes, low)))
+            over = self.compare(">", magnitudes, high)
+            hit = self.not_(self.or_(over, self.compare("<", magnitudes, low)))
             hit = hit if mask is None else self.and_(hit, mask)
             self.put(self.bitcast(hit, I16), hits, self.udiv(index, I64(LANES)))
             above.add([self.where(over, 1, 0), 1], None)

@@ -1,160 +1,166 @@
 """The loops of one pass: over tensors, chunks, blocks and vectors."""
 
-import operator
-from typing import Any
+from functools import partial
 
 from llvmlite import ir
-from torch.fx import Node
 
-from wolfling import ops
-from wolfling.engine import formats
+from wolfling.engine.cpu.emitter import Emitter, Job
 from wolfling.engine.cpu.reductions import Accumulator
-from wolfling.engine.cpu.tables import ELEMENTS, Job, TableReader
-from wolfling.engine.formats import BLOCK
+from wolfling.engine.formats import BLOCK, scales_of
 from wolfling.engine.layout import CHUNK, Layout
-from wolfling.engine.passes import Pass
-from wolfling.engine.program import is_field
-from wolfling.jit.builder import F32, F64, I1, I8, I16, I32, I64, Register, vector
+from wolfling.engine.lowering import Store
+from wolfling.jit.builder import F32, F64, I1, I64, LANES, Register, vector
+from wolfling.ops.graph import Extent, Node, in_order
+from wolfling.ops.table import REAL, Barrier, Leaf
 
 _AHEAD = 2 * BLOCK  # Hardware prefetchers stop at each page, and idle while a block is encoded.
 
+Known = dict[Node, Register]
 
-class Worker(TableReader):
+
+class Worker(Emitter):
     """`work(begin, end, job)`: every chunk that starts in a range of the entries."""
 
-    def __init__(self, module: ir.Module, name: str, layout: Layout, sweep: Pass) -> None:
-        super().__init__(module, name, layout, I64, I64)
-        self.sweep, self.real = sweep, vector(ELEMENTS[layout.working])
-        self.formats = self.program.formats
+    def __init__(self, module: ir.Module, layout: Layout, number: int) -> None:
+        super().__init__(module, f"work{number}", layout, I64, I64)
+        self.sweep, self.body = layout.passes[number], layout.loops[number]
+        self.uses, self.real = self.body.uses, self.type_of(REAL, Extent.FIELD)
         # Every other pass starts where the last one ended, on what is still in the cache.
-        self.backwards = layout.passes.index(sweep) % 2
+        self.backwards = number % 2
         # A block's scale depends on all of its values, so they wait here until it is known.
         self.waiting = {
-            place: (self.variable(F32, BLOCK), self.variable(vector(F32)))
-            for place in sweep.stores
-            if f"{place}_scale" in layout.places
+            store: (self.variable(self.real.element, BLOCK), self.variable(self.real))
+            for store in self.body.stores
+            if store.scale
         }
-        slots = self.program.slots.items()
-        self.steady = {place for place, slot in slots if slot.steady and self.program.separable}
-        # Whether this block has changed each steady place that waits.
-        self.changed = {place: self.variable(I1) for place in self.waiting if place in self.steady}
-        with self.loop(0, self.words[Job.TENSORS]) as self.tensor:
+        # Whether this block has changed each of those whose store may be skipped.
+        self.changed = {store: self.variable(I1) for store in self.waiting if store.before}
+        loads = in_order(self.body.decoded.values())
+        self.old_scales = [n for n in loads if n.op is Leaf.LOAD and n.extent is Extent.BLOCK]
+        with self.loop(self.words[Job.FIRST], self.words[Job.LAST]) as self.tensor:
             self.emit_tensor(*self.args[:2])
         self.ret_void()
 
     def emit_tensor(self, begin: Register, end: Register) -> None:
-        count, first = self.cell("count"), self.cell("first entry")
+        size, first = self.whole_number("size"), self.whole_number("first entry")
         chunks = [
-            self.chunks_before(self.inline(ops.clamp, self.sub(bound, first), 0, count))
+            self.chunks_before(self.minimum(self.maximum(self.sub(bound, first), 0), size))
             for bound in (begin, end)
         ]
-        with self.if_then(self.apply(operator.lt, *chunks)):
-            self.addresses = {place: self.cell(place) for place in self.layout.places}
-            self.scalars = {node: self.get(self.scalar(node), F64) for node in self.layout.scalars}
+        with self.if_then(self.compare("<", *chunks)):
+            self.addresses = {buffer: self.word(buffer) for buffer in self.layout.dtypes}
+            self.scalars = {key: self.get(self.scalar(key), F64) for key in self.layout.scalars}
             with self.loop(*chunks) as chunk:
                 if self.backwards:
                     chunk = self.sub(self.add(*chunks), self.add(chunk, I64(1)))
                 start = self.mul(chunk, I64(CHUNK))
-                self.emit_chunk(chunk, start, self.minimum(self.add(start, I64(CHUNK)), count))
+                self.emit_chunk(chunk, start, self.minimum(self.add(start, I64(CHUNK)), size))
 
     def emit_chunk(self, chunk: Register, start: Register, stop: Register) -> None:
-        self.totals = {n: Accumulator(self, n.target, self.real) for n in self.sweep.reductions}
-        if any(small.scale for small in self.formats.values()):
-            with self.loop(start, stop, BLOCK) as first:
-                self.emit_block(first, self.minimum(self.add(first, I64(BLOCK)), stop))
+        sums = (node for node in self.sweep.reductions if node.op is not Barrier.COLLECT)
+        self.totals = {node: Accumulator(self, node.op, self.real) for node in sums}
+        if self.waiting or self.old_scales:
+            with self.loop(start, stop, BLOCK) as self.block_start:
+                self.emit_block(self.minimum(self.add(self.block_start, I64(BLOCK)), stop))
         else:
-            self.each_vector(start, stop, self.emit_entries)
+            self.each_vector(start, stop, partial(self.emit_entries, {}))
         for node, total in self.totals.items():
             for part, value in enumerate(total.folded()):
                 self.put(self.convert(value, F64), self.partial(chunk, node, part))
 
-    def emit_block(self, start: Register, stop: Register) -> None:
-        block = self.udiv(start, I64(BLOCK))
-        self.block_start = start
-        self.scales = {
-            place: self.get(self.addresses[f"{place}_scale"], F32, block)
-            for place, small in self.formats.items()
-            if small.scale
-        }
+    def emit_block(self, stop: Register) -> None:
+        block = self.udiv(self.block_start, I64(BLOCK))
+        scales = {node: self.get(self.addresses[node.data], F32, block) for node in self.old_scales}
         for _, peak in self.waiting.values():
-            self.put(vector(F32)(None), peak)
+            self.put(self.real(None), peak)
         for flag in self.changed.values():
             self.put(I1(0), flag)
-        self.each_vector(start, stop, self.emit_entries)
-        self.emit_codes([place for place in self.waiting if place not in self.changed], block, stop)
-        for place, flag in self.changed.items():
+        self.each_vector(self.block_start, stop, partial(self.emit_entries, scales))
+        self.emit_codes([store for store in self.waiting if store not in self.changed], block, stop)
+        for store, flag in self.changed.items():
             with self.if_then(self.get(flag, I1)):
-                self.emit_codes([place], block, stop)
+                self.emit_codes([store], block, stop)
 
-    def emit_codes(self, places: list[str], block: Register, stop: Register) -> None:
-        """Scale and store the block that is waiting for each of these places."""
-        start = self.block_start
-        for place in places:
-            peak = self.get(self.waiting[place][1], vector(F32))
-            (largest,) = self.fold(lambda a, b: [self.maximum(*a, *b)], [peak])
-            self.scales[place] = self.inline(self.formats[place].scale, largest)
-            self.put(self.scales[place], self.addresses[f"{place}_scale"], block)
+    def emit_codes(self, stores: list[Store], block: Register, stop: Register) -> None:
+        """Scale and store the block that is waiting for each of these."""
+        scales: Known = {}
+        for store in stores:
+            assert store.peak
+            assert store.scale
+            peaks = self.get(self.waiting[store][1], self.real)
+            (scales[store.peak],) = self.fold(lambda a, b: [self.maximum(*a, *b)], [peaks])
+            scale = self.evaluate(store.scale, Extent.BLOCK, scales, lambda node: None)
+            self.put(self.convert(scale, F32), self.addresses[scales_of(store.buffer)], block)
 
         def encode(index: Register, mask: Register) -> None:
-            for place in places:
-                value = self.get(self.waiting[place][0], vector(F32), self.sub(index, start))
-                self.write(place, value, index, mask, self.scales[place])
+            for store in stores:
+                value = self.get(
+                    self.waiting[store][0], self.real, self.sub(index, self.block_start)
+                )
+                code = self.field(store.code, scales | {store.value: value}, index, mask)
+                self.write(store, code, index, mask)
 
-        self.each_vector(start, stop, encode)
+        self.each_vector(self.block_start, stop, encode)
 
-    def emit_entries(self, index: Register, mask: Register) -> None:
-        def fetch(node: Node) -> Register:
-            if node in self.sweep.loads:
-                return self.read(self.sweep.loads[node], index, mask)
-            return None if is_field(node) else self.scalars[node]
-
-        known: dict[Node, Register] = {}
-
-        def value_of(node: Any) -> Register:
-            return self.convert(self.evaluate(node, known, fetch), self.real)
-
-        for node, total in self.totals.items():
-            total.add([value_of(arg) for arg in node.args], mask)
-        # Every load comes before any store, since a place may be both read and written.
-        for place, value in [(place, value_of(node)) for place, node in self.sweep.stores.items()]:
+    def emit_entries(self, scales: Known, index: Register, mask: Register) -> None:
+        field = partial(self.field, known=dict(scales), index=index, mask=mask)
+        for node in self.sweep.reductions:
+            if node.op is Barrier.COLLECT:
+                self.emit_finds(field(node.args[0]), field(node.args[1]), index, mask)
+            else:
+                self.totals[node].add([field(arg) for arg in node.args], mask)
+        # Every load comes before any store, since a buffer may be both read and written.
+        values = {store: field(store.value) for store in self.body.stores}
+        before = {store: field(store.before) for store in self.body.stores if store.before}
+        for store, value in values.items():
             differs = I1(1)
-            if place in self.steady:
-                lanes = self.fcmp_unordered("!=", value, value_of(self.program.inputs[place]))
-                differs = self.intrinsic("vector.reduce.or", I1, lanes)
-            if place in self.changed:
-                self.put(self.or_(self.get(self.changed[place], I1), differs), self.changed[place])
-            if place in self.waiting:
-                values, peak = self.waiting[place]
-                value = self.convert(value, vector(F32))
-                self.put(value, values, self.sub(index, self.block_start))
-                magnitude = self.inline(formats.finite_magnitude, value)
-                magnitude = magnitude if mask is None else self.where(mask, magnitude, 0)
-                self.put(self.maximum(self.get(peak, vector(F32)), magnitude), peak)
+            if store in before:
+                differs = self.any_lane(self.compare("!=", value, before[store]))
+            if store in self.changed:
+                self.put(self.or_(self.get(self.changed[store], I1), differs), self.changed[store])
+            if store.peak:
+                held, peak = self.waiting[store]
+                self.put(value, held, self.sub(index, self.block_start))
+                size = field(store.peak.args[0])
+                size = size if mask is None else self.where(mask, size, 0)
+                self.put(self.maximum(self.get(peak, self.real), size), peak)
             else:
                 with self.if_then(differs):
-                    self.write(place, value, index, mask)
+                    code = self.field(store.code, {store.value: value}, index, mask)
+                    self.write(store, code, index, mask)
 
-    def read(self, place: str, index: Register, mask: Register) -> Register:
-        element = self.element(place)
-        value = self.get(self.addresses[place], vector(element), index, mask)
-        self.prefetch(self.at(self.addresses[place], element, self.add(index, I64(_AHEAD))))
-        if element == I16:
-            value = self.from_bits(self.apply(operator.lshift, self.zext(value, vector(I32)), 16))
-        elif element == I8:
-            decode = self.formats[place].decode
-            value = self.inline(decode, self.convert(value, vector(I32)), self.scales[place])
-        return self.convert(value, self.real)
+    def emit_finds(self, found: Register, value: Register, index: Register, mask: Register) -> None:
+        """Append the lanes that are `found` to the list, in whatever order the threads come."""
+        found = found if mask is None else self.and_(found, mask)
+        finds, capacity = self.words[Job.FINDS], self.words[Job.CAPACITY]
+        with self.if_then(self.any_lane(found), likely=False), self.loop(0, I64(LANES)) as lane:
+            has_room = self.compare("<", self.get(finds, I64), capacity)
+            with self.if_then(self.and_(self.extract_element(found, lane), has_room)):
+                row = self.atomic_rmw("add", finds, I64(1), "monotonic")
+                cells = self.tensor, self.add(index, lane), self.extract_element(value, lane)
+                with self.if_then(self.compare("<", row, capacity)):
+                    for column, cell in enumerate(cells, 1):
+                        self.put(self.convert(cell, F64), finds, self.multiply_add(row, 3, column))
 
-    def write(
-        self, place: str, value: Register, index: Register, mask: Register, *scale: Register
-    ) -> None:
-        element = self.element(place)
-        if small := self.formats.get(place):
-            step = self.scalars[dict(self.program.assignments)["step"]]
-            step = self.and_(self.trunc(self.convert(step, I64), I32), I32(2**31 - 1))
-            indices = self.apply(operator.add, self.lane_numbers(), index)
-            noise = self.inline(formats.noise, indices, step)
-            value = self.inline(small.encode, self.convert(value, vector(F32)), noise, *scale)
-        if element == I16:
-            value = self.apply(operator.rshift, self.to_bits(value), 16)
-        self.put(self.convert(value, vector(element)), self.addresses[place], index, mask)
+    def field(self, node: Node, known: Known, index: Register, mask: Register) -> Register:
+        """Emit one vector of a node's values."""
+
+        def fetch(node: Node) -> Register | None:
+            if node in self.body.decoded:
+                return self.evaluate(self.body.decoded[node], Extent.FIELD, known, fetch)
+            if node.op is Leaf.INDEX:
+                return self.plus(self.lane_numbers(), index)
+            if node.op is not Leaf.LOAD:
+                return self.scalars.get(node)
+            address, element = self.addresses[node.data], self.element(node.data)
+            self.prefetch(self.at(address, element, self.add(index, I64(_AHEAD))))
+            return self.get(address, vector(element), index, mask)
+
+        return self.evaluate(node, Extent.FIELD, known, fetch)
+
+    def write(self, store: Store, code: Register, index: Register, mask: Register) -> None:
+        code = self.convert(code, vector(self.element(store.buffer)))
+        self.put(code, self.addresses[store.buffer], index, mask)
+
+    def any_lane(self, lanes: Register) -> Register:
+        return self.intrinsic("vector.reduce.or", I1, lanes)

@@ -1,69 +1,40 @@
-"""Writes a separable program as Triton source.
+"""Writes a program of one pass as Triton source.
 
 Each instance of the kernel takes one chunk, as rows of one block each. It finds its tensor's
 addresses and scalars in the same tables that the CPU kernels read.
 """
 
-import math
-import operator
-from collections.abc import Callable
-from typing import Any
-
+import numpy as np
 import torch
-from torch.fx import Node
 
-from wolfling import ops
-from wolfling.engine import formats
-from wolfling.engine.formats import BLOCK
+from wolfling.engine.formats import BLOCK, scales_of
 from wolfling.engine.layout import CHUNK, Layout
-from wolfling.engine.program import is_field, trace_function
+from wolfling.ops.graph import Extent, Node
+from wolfling.ops.table import BOOL, INT, REAL, Leaf, Part, Primitive
 
-_TEMPLATES: dict[Any, str] = {
-    operator.add: "{0} + {1}",
-    operator.sub: "{0} - {1}",
-    operator.mul: "{0} * {1}",
-    operator.truediv: "tl.div_rn(1.0 * {0}, 1.0 * {1})",
-    operator.and_: "{0} & {1}",
-    operator.or_: "{0} | {1}",
-    operator.xor: "{0} ^ {1}",
-    operator.lshift: "{0} << {1}",
-    operator.rshift: "{0} >> {1}",
-    operator.lt: "{0} < {1}",
-    operator.gt: "{0} > {1}",
-    operator.eq: "{0} == {1}",
-    operator.neg: "-{0}",
-    operator.abs: "tl.abs({0})",
-    ops.sqrt: "tl.sqrt_rn({0})",
-    ops.exp2: "tl.exp2({0})",
-    ops.sign: "tl.where({0} > 0, 1.0, tl.where({0} < 0, -1.0, {0}))",
-    ops.minimum: "tl.where({1} < {0}, {1}, {0})",
-    ops.maximum: "tl.where({1} > {0}, {1}, {0})",
-    ops.where: "tl.where({0} != 0, {1}, {2})",
-    ops.to_bits: "{0}.to(tl.int32, bitcast=True)",
-    ops.from_bits: "{0}.to(tl.float32, bitcast=True)",
-}
-_TYPES = {
+_BUFFER_TYPES = {
     torch.float32: "tl.float32",
     torch.float16: "tl.float16",
     torch.bfloat16: "tl.int16",
     torch.int8: "tl.int8",
 }
+_KIND_TYPES = {REAL: "tl.float32", INT: "tl.int32", BOOL: "tl.int1"}
 _MODULE = """
 @triton.jit
-def step(owners, table, scalars, tensors):
+def step(owners, table, scalars):
     tensor = tl.load(owners + tl.program_id(0))
-    table += tensor
-    start = (tl.program_id(0) - {first_chunk}) * {chunk}
-    left = tl.minimum({count} - start, {chunk}).to(tl.int32)
+    table += tensor * {words}
     scalars += tensor * {scalars}
+    start = (tl.program_id(0) - {first_chunk}) * {chunk}
+    left = tl.minimum({size}.to(tl.int64) - start, {chunk}).to(tl.int32)
     if (left == {chunk}) & (({addresses}) % 16 == 0):
-        sweep(table, scalars, tensors, start, left, True)
-    else:
-        sweep(table, scalars, tensors, start, left, False)
+        sweep(table, scalars, start, left, True)
+    elif left > 0:
+        sweep(table, scalars, start, left, False)
 
 
 @triton.jit
-def sweep(table, scalars, tensors, start, left, WIDE: tl.constexpr):
+def sweep(table, scalars, start, left, WIDE: tl.constexpr):
     rows = tl.arange(0, {chunk} // {block})[:, None]
     index = rows * {block} + tl.arange(0, {block})[None, :]
     inside, begun = (index < left) | WIDE, rows * {block} < left
@@ -76,17 +47,26 @@ def pointer(address, TYPE: tl.constexpr, WIDE: tl.constexpr):
     if WIDE:
         result = tl.multiple_of(result, 16)
     return result
+
+
+@triton.jit
+def power(x, y):
+    size = tl.where((y == 0) | (tl.abs(x) == 1), 1.0, tl.exp2(y * tl.log2(tl.abs(x))))
+    is_whole, is_even = tl.floor(y) == y, tl.floor(y / 2) == y / 2
+    signed = tl.where(is_whole & ~is_even & (x.to(tl.int32, bitcast=True) < 0), size * -1, size)
+    return tl.where((x < 0) & (x > float("-inf")) & ~is_whole, float("nan"), signed)
 """
 
 
 def write_source(layout: Layout) -> str:
-    """Return a module, less its imports, that defines `step(owners, table, scalars, tensors)`."""
+    """Return a module, less its imports, that defines `step(owners, table, scalars)`."""
     writer = _Writer(layout)
     return _MODULE.format(
-        first_chunk=writer.cell("first chunk"),
-        count=writer.cell("count"),
-        addresses=" | ".join(map(writer.cell, writer.pointers)),
+        words=len(layout.addresses),
         scalars=len(layout.scalars),
+        first_chunk=writer.word("first chunk"),
+        size=writer.scalar("size"),
+        addresses=" | ".join(map(writer.word, writer.pointers)),
         body="\n    ".join(writer.lines),
         chunk=CHUNK,
         block=BLOCK,
@@ -94,81 +74,74 @@ def write_source(layout: Layout) -> str:
 
 
 class _Writer:
-    """The lines of `sweep`. Each method returns the name of the value that it has written."""
+    """The lines of `sweep`. Each method returns the text of the value that it has written."""
 
     def __init__(self, layout: Layout) -> None:
-        self.layout, self.formats = layout, layout.program.formats
-        (self.sweep,) = layout.passes
+        self.layout, (self.body,) = layout, layout.loops
         self.lines: list[str] = []
         self.pointers: dict[str, str] = {}
-        known: dict[Node, str] = {}
-        values = {place: self.evaluate(node, known) for place, node in self.sweep.stores.items()}
+        self.known: dict[Node, str] = {}
+        codes = [self.evaluate(store.code) for store in self.body.stores]
         # Other threads of this instance may have yet to load a block's old scale.
         self.lines.append("tl.debug_barrier()")
-        for place, value in values.items():
-            self.write(place, value)
+        for store, code in zip(self.body.stores, codes, strict=True):
+            kind, pointer = _BUFFER_TYPES[layout.dtypes[store.buffer]], self.pointer(store.buffer)
+            self.lines.append(f"tl.store({pointer}, {code}.to({kind}), inside)")
+            if store.scale:
+                scales = self.scales(scales_of(store.buffer))
+                self.lines.append(f"tl.store({scales}, {self.known[store.scale]}, begun)")
 
     def let(self, expression: str) -> str:
         name = f"v{len(self.lines)}"
         self.lines.append(f"{name} = {expression}")
         return name
 
-    def cell(self, row: str) -> str:
-        return f"tl.load(table + tensors * {self.layout.rows[row]})"
+    def word(self, column: str) -> str:
+        return f"tl.load(table + {self.layout.addresses[column]})"
 
-    def scalar(self, node: Node) -> str:
-        return f"tl.load(scalars + {self.layout.scalars[node]})"
+    def scalar(self, column: Node | str) -> str:
+        return f"tl.load(scalars + {self.layout.scalars[column]})"
 
-    def pointer(self, place: str) -> str:
-        if place not in self.pointers:
-            kind = _TYPES[self.layout.places[place]]
-            self.pointers[place] = self.let(
-                f"pointer({self.cell(place)}, {kind}, WIDE) + start + index"
+    def pointer(self, buffer: str) -> str:
+        if buffer not in self.pointers:
+            first = (
+                f"pointer({self.word(buffer)}, {_BUFFER_TYPES[self.layout.dtypes[buffer]]}, WIDE)"
             )
-        return self.pointers[place]
+            self.pointers[buffer] = self.let(f"{first} + start + index")
+        return self.pointers[buffer]
 
-    def scales(self, place: str) -> str:
-        cell = self.cell(f"{place}_scale")
-        return f"pointer({cell}, tl.float32, False) + start // {BLOCK} + rows"
+    def scales(self, buffer: str) -> str:
+        return f"pointer({self.word(buffer)}, tl.float32, False) + start // {BLOCK} + rows"
 
-    def evaluate(self, node: Any, known: dict[Node, str]) -> str:
-        if not isinstance(node, Node):
-            return f"({node!r})" if math.isfinite(node) else f"float('{node}')"
-        if node in known:
-            return known[node]
-        if node in self.sweep.loads:
-            known[node] = self.read(self.sweep.loads[node])
-        elif node in self.layout.scalars and not is_field(node):
-            known[node] = self.let(f"{self.scalar(node)}.to(tl.float32)")
-        else:
-            args = [self.evaluate(arg, known) for arg in node.args]
-            known[node] = self.let(_TEMPLATES[node.target].format(*args))
-        return known[node]
+    def evaluate(self, node: Node) -> str:
+        if node in self.body.decoded:
+            return self.evaluate(self.body.decoded[node])
+        if node not in self.known:
+            self.known[node] = self.let(self.render(node))
+        return self.known[node]
 
-    def inline(self, function: Callable[..., ops.Value], *args: str) -> str:
-        inputs, output = trace_function(function, len(args))
-        return self.evaluate(output, dict(zip(inputs, args, strict=True)))
-
-    def read(self, place: str) -> str:
-        value = self.let(f"tl.load({self.pointer(place)}, inside, 0)")
-        if (small := self.formats.get(place)) and small.decode:
-            scale = self.let(f"tl.load({self.scales(place)}, begun, 1)")
-            return self.inline(small.decode, self.let(f"{value}.to(tl.int32)"), scale)
-        if self.layout.places[place] == torch.bfloat16:
-            return self.inline(ops.from_bits, self.let(f"{value}.to(tl.int32) << 16"))
-        return self.let(f"{value}.to(tl.float32)")
-
-    def write(self, place: str, value: str) -> None:
-        if small := self.formats.get(place):
-            step = self.scalar(dict(self.layout.program.assignments)["step"])
-            counters = "start.to(tl.int32) + index", f"({step}.to(tl.int64) % 2**31).to(tl.int32)"
-            args = [value, self.inline(formats.noise, *map(self.let, counters))]
-            if small.scale:
-                size = self.inline(formats.finite_magnitude, value)
-                peak = self.let(f"tl.max(tl.where(inside & ({size} > 0), {size}, 0), 1)[:, None]")
-                args.append(self.inline(small.scale, peak))
-                self.lines.append(f"tl.store({self.scales(place)}, {args[-1]}, begun)")
-            value = self.inline(small.encode, *args)
-        if (dtype := self.layout.places[place]) == torch.bfloat16:
-            value = f"({self.inline(ops.to_bits, value)} >> 16)"
-        self.lines.append(f"tl.store({self.pointer(place)}, {value}.to({_TYPES[dtype]}), inside)")
+    def render(self, node: Node) -> str:
+        kind = _KIND_TYPES[node.kind]
+        if node.op is Leaf.CONSTANT:
+            if node.kind is not REAL:
+                return f"tl.full([], {int(node.data)}, {kind})"
+            with np.errstate(over="ignore"):  # By its bits, as Triton would widen some literals.
+                bits = np.float32(node.data).view(np.int32)
+            return f"tl.full([], {bits}, tl.int32).to({kind}, bitcast=True)"
+        if node.extent is Extent.SCALAR:
+            return (
+                f"{self.scalar(node)} != 0"
+                if node.kind is BOOL
+                else f"{self.scalar(node)}.to({kind})"
+            )
+        if node.op is Leaf.INDEX:
+            return "start.to(tl.int32) + index"
+        if node.op is Leaf.LOAD and node.is_field:
+            return f"tl.load({self.pointer(node.data)}, inside, 0).to({kind})"
+        if node.op is Leaf.LOAD:
+            return f"tl.load({self.scales(node.data)}, begun, 1)"
+        args = [self.evaluate(arg) for arg in node.args]
+        if node.op is Part.BLOCK_PEAK:
+            return f"tl.max(tl.where(inside & ({args[0]} > 0), {args[0]}, 0), 1)[:, None]"
+        assert isinstance(node.op, Primitive), f"failed to render {node.op}"
+        return node.op.triton.format(*args)

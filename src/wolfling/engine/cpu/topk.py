@@ -1,4 +1,4 @@
-"""`ops.cut` in one read of the tensor, where sorting or `torch.topk` takes many.
+"""`ops.topk_stats` in one read of the tensor, where sorting or `torch.topk` takes many.
 
 A sample brackets the threshold (as in Floyd and Rivest's selection). One pass then counts what
 lies above the bracket and collects the few entries inside it, among which the search is exact.
@@ -17,9 +17,11 @@ from wolfling.engine.cpu.scan import scan
 _SMALL = 16_384
 
 
-def cut(x: Tensor, fraction: float) -> tuple[float, float, int, float]:
-    """As `ops.cut`, for a dense tensor on the CPU."""
+def topk_stats(x: Tensor, fraction: float) -> tuple[float, float, int, float]:
+    """As `ops.topk_stats`, for a dense tensor on the CPU."""
     values = x.detach().as_strided((x.numel(),), (1,)).numpy()
+    if not len(values):
+        return 0.0, 0.0, 0, 0.0
     k = ops.count_of(fraction, len(values))
     above, squares, candidates = 0, 0.0, values[:0]
     if len(values) > _SMALL and x.dtype == torch.float32:

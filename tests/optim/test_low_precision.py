@@ -8,13 +8,13 @@ from support import OPTIMIZERS, feed, noise, parameters
 from torch import nn
 
 import wolfling as wf
-from wolfling.engine import storage
+from wolfling.engine import stored as storage
 
 small_states = pytest.mark.parametrize("state_dtype", [torch.bfloat16, torch.int8])
 
 
 def stored(optimizer, param, name, kind="signed"):
-    return storage.read(optimizer.state[param], name, kind, torch.float64)
+    return storage.read(optimizer.state[param], name, torch.float64, kind == "square")
 
 
 @pytest.mark.parametrize(

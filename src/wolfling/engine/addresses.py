@@ -1,0 +1,103 @@
+"""The address of every tensor of a bucket, read afresh for each step."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from torch import Tensor
+
+from wolfling._compat import tensors as private
+from wolfling.engine import shards, strides
+from wolfling.engine.bucket import Mask, is_unchanged
+from wolfling.engine.cpu import watcher
+from wolfling.engine.entry import Entry, Tensors
+from wolfling.engine.layout import CHUNK, HEADER, Buffers
+from wolfling.rules.state import COUNTER
+
+_WEIGHT = len(HEADER)
+
+
+def can_address(entry: Entry, tensors: Tensors, device: str) -> bool:
+    """Whether the weights and state are plain, dense memory on a device."""
+    param, grad, state = entry.param, tensors.grads[entry.position], tensors.states[entry.position]
+    if grad is not None and not (
+        grad.dtype == param.dtype
+        and shards.placed_alike(param, grad)
+        and (type(grad) is Tensor or private.has_own_memory(shards.local(grad)))
+    ):
+        return False
+    weight = shards.local(param)
+    return (
+        weight.device.type == device
+        and private.is_plain_memory(weight)
+        and strides.is_dense(weight)
+        and all(private.is_plain_memory(shards.local(state[name])) for name in entry.step.buffers)
+    )
+
+
+def buffers_of(entry: Entry, tensors: Tensors) -> Buffers:
+    step = entry.step
+    dtypes = {"weight": step.dtype, "grad": step.dtype, **step.buffers}
+    if COUNTER in dtypes:
+        dtypes[COUNTER] = tensors.states[entry.position][COUNTER].dtype
+    return tuple(dtypes.items())
+
+
+class AddressTable:
+    """A row of `layout.HEADER` and of addresses for each entry. No address outlives its step.
+
+    Attributes:
+        has_grad: Which entries have a gradient in this step.
+        overlapping: The places of the entries whose weights share memory.
+    """
+
+    def __init__(self, entries: list[Entry], buffers: Buffers) -> None:
+        self.entries, self.buffers = entries, buffers
+        self.words = np.zeros((len(entries), len(HEADER) + len(buffers)), np.int64)
+        self.has_grad = np.zeros(len(entries), np.bool_)
+        self.counts = np.array([entry.count for entry in entries], np.int64)
+        self.chunks = -(-self.counts // CHUNK)
+        self.words[:, 0], self.words[:, 1] = self.counts, self.chunks.cumsum() - self.chunks
+        self.words[:, 2] = [entry.settings.values.buffer_info()[0] for entry in entries]
+        self.overlapping: list[int] = []
+        is_native = watcher.available() and not entries[0].is_sharded
+        self._read = watcher.Watcher(self).read if is_native else None
+
+    def bind(self, tensors: Tensors) -> list[Entry]:
+        """Read this step's addresses, and return the entries that are not as they were checked."""
+        changed, has_moved = self._read(tensors) if self._read else self._read_in_python(tensors)
+        if has_moved:
+            self.overlapping = self._find_overlaps()
+        return changed
+
+    def turns(self, among: Mask | None) -> Iterator[Mask | None]:
+        """Divide the chosen entries so that those that share memory run one after another."""
+        if not self.overlapping:
+            yield among
+            return
+        chosen = self.has_grad if among is None else among
+        places = np.arange(len(chosen))
+        yield chosen & ~np.isin(places, self.overlapping)
+        yield from (places == place for place in self.overlapping if chosen[place])
+
+    def _read_in_python(self, tensors: Tensors) -> tuple[list[Entry], bool]:
+        changed, before = [], self.words[:, _WEIGHT].copy()
+        for place, entry in enumerate(self.entries):
+            grad = tensors.grads[entry.position]
+            self.has_grad[place] = grad is not None
+            if not is_unchanged(entry, tensors):
+                changed.append(entry)
+            elif grad is not None or entry.steps_idle:
+                state = entry.local_state(tensors) | {"grad": shards.local(grad)}
+                tensors.held.append(found := [state[name] for name, _ in self.buffers])
+                self.words[place, _WEIGHT:] = [0 if x is None else x.data_ptr() for x in found]
+        return changed, bool((before != self.words[:, _WEIGHT]).any())
+
+    def _find_overlaps(self) -> list[int]:
+        places = np.flatnonzero((self.counts > 0) & (self.words[:, _WEIGHT] != 0))
+        places = places[self.words[places, _WEIGHT].argsort(kind="stable")]
+        starts = self.words[places, _WEIGHT]
+        ends = starts + self.counts[places] * self.buffers[0][1].itemsize
+        overlaps = np.zeros(len(places), np.bool_)
+        overlaps[1:] = starts[1:] < np.maximum.accumulate(ends)[:-1]
+        overlaps[:-1] |= ends[:-1] > starts[1:]
+        return sorted(places[overlaps].tolist())

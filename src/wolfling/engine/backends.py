@@ -1,0 +1,32 @@
+"""Which back end takes a tensor: the fastest of those that the group allows and that can."""
+
+from functools import cache
+
+from torch import Tensor
+
+from wolfling import jit
+from wolfling._compat import tensors as private
+from wolfling.engine import shards, strides
+from wolfling.engine.bucket import Bucket
+from wolfling.engine.eager import EagerBucket
+from wolfling.engine.entry import Entry, Tensors
+
+
+def choose(entry: Entry, tensors: Tensors) -> type[Bucket]:
+    return next(one for one in _allowed(entry.settings.backend) if one.takes(entry, tensors))
+
+
+@cache
+def _allowed(backend: str) -> list[type[Bucket]]:
+    if backend == "torch" or not jit.available():
+        return [EagerBucket]
+    from wolfling.engine.cpu.bucket import FusedBucket
+    from wolfling.engine.gpu.bucket import TritonBucket
+
+    return [*[TritonBucket] * (backend == "triton"), FusedBucket, EagerBucket]
+
+
+def lies_alike(param: Tensor, grad: Tensor) -> bool:
+    """Tell whether a gradient is plain memory in its weights' layout."""
+    weight, part = shards.local(param), shards.local(grad)
+    return private.is_plain_memory(part) and strides.same_layout(weight, part)

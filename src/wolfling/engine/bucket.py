@@ -1,0 +1,90 @@
+"""What a back end must do for the tensors that it is given."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from wolfling.engine import shards, stored
+from wolfling.engine.entry import Entry, Tensors, is_freed
+from wolfling.methods.base import Stage
+
+Mask: TypeAlias = NDArray[np.bool_]
+Arguments: TypeAlias = Mapping[str, float | NDArray[np.float64]]
+"""A number for every tensor, or an array with one for each position in the plan."""
+Answers: TypeAlias = dict[str, NDArray[np.float64]]
+"""A number for each tensor. What `ops.collect` lists has a row for each find instead, of its
+tensor, its place in memory and its value. At most the argument `capacity` need be listed."""
+
+
+class Bucket(ABC):
+    """Tensors that one back end steps together.
+
+    Attributes:
+        name: The back end's, as `Optimizer.backends` gives it.
+        needs_weights_layout: Whether a gradient in another layout must first be copied.
+    """
+
+    name: ClassVar[str]
+    needs_weights_layout: ClassVar[bool] = False
+
+    def __init__(self, entries: list[Entry], key: Any) -> None:
+        self.entries = entries
+        self.positions = np.array([entry.position for entry in entries], np.int64)
+
+    @staticmethod
+    @abstractmethod
+    def takes(entry: Entry, tensors: Tensors) -> bool:
+        """Tell whether this back end can step a tensor as it now is."""
+
+    @staticmethod
+    def key(entry: Entry, tensors: Tensors) -> Hashable:
+        """Return what the entries of one bucket have in common."""
+        return entry.step.signature, entry.param.device, entry.is_sharded
+
+    def bind(self, tensors: Tensors) -> list[Entry]:
+        """Take up this step's tensors, and return the entries that are not as they were checked."""
+        return [entry for entry in self.entries if not is_unchanged(entry, tensors)]
+
+    @abstractmethod
+    def run(
+        self, stage: Stage, tensors: Tensors, among: Mask | None, arguments: Arguments
+    ) -> Answers:
+        """Run a stage on the entries that `among` marks, or else on those with a gradient."""
+
+    def chosen(self, tensors: Tensors, among: Mask | None) -> list[int]:
+        """Return the places, in this bucket, of the entries that `run` is to take."""
+        if among is not None:
+            return np.flatnonzero(among).tolist()
+        return [i for i, e in enumerate(self.entries) if tensors.grads[e.position] is not None]
+
+
+def is_unchanged(entry: Entry, tensors: Tensors) -> bool:
+    """Compare an entry's tensors with its fingerprint, which the first call takes."""
+    grad, state = tensors.grads[entry.position], tensors.states[entry.position]
+    if grad is None and not entry.steps_idle:
+        return entry.fingerprint is not None
+    if state is None:
+        return False
+    step = entry.step
+    forms = [_form(entry.param), *(_form(state.get(name)) for name in (*step.buffers, *step.marks))]
+    if entry.fingerprint is None:
+        entry.fingerprint = forms, _form(grad)
+    return (
+        forms == entry.fingerprint[0]
+        and (grad is None or _form(grad) == entry.fingerprint[1])
+        and not any(stored.has_left_its_scales(state, name) for name in step.codes)
+    )
+
+
+def _form(value: Any) -> Hashable:
+    if not isinstance(value, Tensor):
+        return value
+    part = shards.local(value)
+    memory = part.layout == torch.strided and (part.stride(), part.is_conj(), part.is_neg())
+    place = part.device, shards.placement(value)
+    return type(part), part.dtype, part.shape, part.layout, memory, place, is_freed(part)

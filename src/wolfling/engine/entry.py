@@ -1,0 +1,172 @@
+"""One parameter's part in a plan, and the checks on it."""
+
+from array import array
+from collections.abc import Container
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wolfling._compat import tensors as private
+from wolfling.engine import shards, state, strides
+from wolfling.engine.stored import Stored
+from wolfling.engine.traced_step import trace_step
+from wolfling.methods.spec import StepSpec
+
+_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+
+
+class RefusedError(Exception):
+    """A parameter cannot be stepped. The optimizer, which knows its name, reports it."""
+
+    def __init__(self, param: Tensor, reason: str) -> None:
+        super().__init__(reason)
+        self.param = param
+
+
+@dataclass(eq=False, slots=True)
+class Settings:
+    """A group as the engine sees it. A new spec makes new settings, but new values do not.
+
+    Attributes:
+        values: Those of the spec's variables, the first of which is `lr`. Kernels read them.
+        exempt: The places, in the group, of the tensors that the method leaves free.
+        has_budget: Whether it shares a sparsity budget, which one bad gradient would spoil.
+    """
+
+    spec: StepSpec
+    values: "array[float]"
+    backend: str = "auto"
+    exempt: Container[int] = ()
+    has_budget: bool = False
+
+    @property
+    def moves(self) -> bool:
+        return self.values[0] != 0
+
+    def options(self) -> dict[str, Any]:
+        return dict(self.spec.constants) | dict(zip(self.spec.variables, self.values, strict=True))
+
+
+@dataclass(slots=True)
+class Tensors:
+    """All that one step reads, by position in the plan. Only while it runs is any of it held.
+
+    Attributes:
+        held: The state's tensors whose addresses are in use, so that no other thread frees them.
+    """
+
+    params: list[Tensor]
+    grads: list[Any]
+    states: list[Any]
+    held: list[Any] = field(default_factory=list)
+
+
+class Entry:
+    """A parameter that has passed its checks. It holds none of the memory that is stepped.
+
+    Attributes:
+        count: The real numbers in this process's part of it.
+        fingerprint: What its back end has noted of the form that was checked, or None.
+    """
+
+    def __init__(self, position: int, tensors: Tensors, settings: Settings, spec: StepSpec) -> None:
+        self.position, self.settings = position, settings
+        self.param = param = tensors.params[position]
+        self.is_sharded = shards.is_sharded(param)
+        self.count = shards.local(param).numel() * (1 + param.is_complex())
+        self.fingerprint: Any = None
+        self.marks: list[Any] = []
+        held = tensors.states[position] or {}
+        try:
+            _check_parameter(param, spec, self.is_sharded)
+            check_gradient(param, tensors.grads[position], spec)
+            if held:
+                state.check(held, param, spec.slots)
+                _check_memory(*held.values())
+            self.step = trace_step(spec, param.dtype.to_real())
+        except ValueError as error:
+            raise RefusedError(param, str(error)) from None
+
+    @property
+    def whole(self) -> Tensor:
+        """The parameter's values, as reals."""
+        return strides.real(self.param.detach())
+
+    @property
+    def weight(self) -> Tensor:
+        """The part of them that this process holds: all, unless they are sharded."""
+        return shards.local(self.whole)
+
+    @property
+    def steps_idle(self) -> bool:
+        """Whether the step has work for it even when it has no gradient."""
+        return self.step.spec.averages or bool(self.step.spec.method.stages)
+
+    def conform(self, held: Stored) -> None:
+        """Give the state all that the step needs."""
+        try:
+            state.conform(held, self.param, self.step, self.settings.options())
+        except ValueError as error:
+            raise RefusedError(self.param, str(error)) from None
+        self.trust(held)
+
+    def trust(self, held: Stored) -> None:
+        """Have the back end note afresh what form the tensors are in."""
+        self.fingerprint = None
+        self.marks = [held[name] for name in self.step.marks]  # Held, to be known by identity.
+
+    def local_state(self, tensors: Tensors) -> Stored:
+        """This process's part of the state, with the weights under their name."""
+        held = tensors.states[self.position] | {"weight": self.param}
+        return {name: shards.local(value) for name, value in held.items()}
+
+
+def create_state(param: Tensor, held: Stored, settings: Settings) -> None:
+    """Give a parameter the state that its first step would."""
+    spec = settings.spec.for_tensor(strides.real(param))
+    Entry(0, Tensors([param], [None], [held]), settings, spec).conform(held)
+
+
+def check_gradient(param: Tensor, grad: Tensor | None, spec: StepSpec) -> None:
+    """Raise `ValueError` unless the rule can step `param` with `grad`."""
+    if grad is None:
+        return
+    if grad.layout != torch.strided and not spec.rule.takes_sparse:
+        raise ValueError("its gradient is sparse, which only SGD and Adagrad take")
+    if grad.shape != param.shape or grad.device != param.device:
+        raise ValueError(
+            f"its shape is {tuple(param.shape)} on {param.device}, but its gradient has "
+            f"{tuple(grad.shape)} on {grad.device}"
+        )
+    _check_memory(grad)
+
+
+def _check_parameter(param: Tensor, spec: StepSpec, is_sharded: bool) -> None:
+    if is_sharded and spec.state_dtype == torch.int8:
+        raise ValueError("it is sharded, and int8 blocks do not reshard: use bfloat16 state")
+    if is_sharded and param.is_complex():
+        raise ValueError("it is both sharded and complex")
+    if param.dtype.to_real() not in _DTYPES or param.layout != torch.strided:
+        raise ValueError(f"it is {param.dtype} in {param.layout}, not dense floating point")
+    if not param.is_contiguous():
+        steps = zip(param.shape, param.stride(), strict=True)
+        if any(size > 1 and not step for size, step in steps):
+            raise ValueError("several of its entries share one place in memory")
+    if spec.method.stages and param.numel() >= 2**31:
+        raise ValueError(f"{spec.method.name} takes tensors of under 2^31 entries")
+    _check_memory(param)
+
+
+def _check_memory(*values: object) -> None:
+    if any(is_freed(shards.local(value)) for value in values):
+        raise ValueError("its memory, or that of its gradient or state, has been freed")
+
+
+def is_freed(value: Any) -> bool:
+    """Tell whether a tensor's storage has been resized to less than it needs."""
+    if not (isinstance(value, Tensor) and private.has_own_memory(value) and value.numel()):
+        return False
+    needed = int(value.storage_offset()) * value.itemsize + strides.extent(value)
+    return value.untyped_storage().nbytes() < needed

@@ -1,0 +1,95 @@
+"""The Triton back end: one launch for many CUDA tensors, without waiting for the device.
+
+Step counts and radii live on the CPU. A compiled prologue works out each tensor's scalars from
+them, and one copy from pinned memory takes those and the addresses to the device.
+"""
+
+import linecache
+import os
+import zlib
+from collections.abc import Hashable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from wolfling.engine.addresses import AddressTable, buffers_of, can_address
+from wolfling.engine.bucket import Answers, Arguments, Bucket, Mask
+from wolfling.engine.cpu.launch import Launch
+from wolfling.engine.eager import EagerBucket
+from wolfling.engine.entry import Entry, Tensors
+from wolfling.engine.gpu.source import write_source
+from wolfling.engine.layout import Layout
+from wolfling.methods.base import Stage
+
+# The hash behind the rounding noise overflows on purpose.
+OPTIONS = {"num_warps": 8, "enable_fp_fusion": True, "sanitize_overflow": False}
+
+
+class TritonBucket(Bucket):
+    """Takes dense CUDA tensors whose update is separable. Stages that reduce run in torch."""
+
+    name = "triton"
+    needs_weights_layout = True
+
+    def __init__(self, entries: list[Entry], key: Any) -> None:
+        super().__init__(entries, key)
+        self.table, self.device = AddressTable(entries, key[-1]), entries[0].param.device
+        self.owners = self.upload(np.arange(len(entries), dtype=np.int64).repeat(self.table.chunks))
+        self.prologues: dict[Stage, Launch] = {}
+        self.in_torch = EagerBucket(entries, key)
+
+    @staticmethod
+    def takes(entry: Entry, tensors: Tensors) -> bool:
+        interpreted = os.environ.get("TRITON_INTERPRET") == "1"  # Which runs on CPU tensors.
+        return (
+            entry.step.is_separable
+            and not entry.step.spec.method.stages
+            and entry.step.dtype != torch.float64
+            and can_address(entry, tensors, "cpu" if interpreted else "cuda")
+        )
+
+    @staticmethod
+    def key(entry: Entry, tensors: Tensors) -> Hashable:
+        return Bucket.key(entry, tensors), buffers_of(entry, tensors)
+
+    def bind(self, tensors: Tensors) -> list[Entry]:
+        return self.table.bind(tensors)
+
+    def run(
+        self, stage: Stage, tensors: Tensors, among: Mask | None, arguments: Arguments
+    ) -> Answers:
+        if self.entries[0].step.programs[stage].has_barriers:
+            return self.in_torch.run(stage, tensors, among, arguments)
+        if stage not in self.prologues:
+            self.prologues[stage] = Launch(stage, self.table, loops=False)
+        prologue, table = self.prologues[stage], self.table.words
+        for turn in self.table.turns(among):
+            prologue.run(tensors, turn, arguments)
+            if prologue.layout.passes[0].has_loop and len(self.owners):
+                words = self.upload(np.concatenate([table, prologue.scalars.view(np.int64)], None))
+                scalars = words[table.size :].view(torch.float64)
+                with torch.cuda.device_of(words):
+                    launch = compile_for_gpu(prologue.layout)[(len(self.owners),)]
+                    launch(self.owners, words, scalars, **OPTIONS)
+        return {}
+
+    def upload(self, array: np.ndarray) -> torch.Tensor:
+        staged = torch.from_numpy(array)
+        staged = staged.pin_memory() if self.device.type == "cuda" else staged
+        return staged.to(self.device, non_blocking=True)
+
+
+@lru_cache(maxsize=256)
+def compile_for_gpu(layout: Layout) -> Any:
+    import triton
+    import triton.language
+
+    source = write_source(layout)
+    # Triton reads a kernel's source back through `inspect`.
+    path = f"<wolfling {zlib.crc32(source.encode()):x}>"
+    linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
+    module = {"__name__": __name__, "triton": triton, "tl": triton.language}
+    exec(compile(source, path, "exec"), module)
+    return module["step"]

@@ -1,0 +1,137 @@
+"""A step from start to finish. Each phase ends on every tensor before the next begins.
+
+measure   each gradient's norm, where something depends on it
+combine   those norms over groups and shards, and refuse the step if one is not finite
+update    fit new tensors to their method, then apply each rule's move
+select    one threshold for each sparsity budget
+write     the sparse weights, and the averages that the update left out
+"""
+
+from collections.abc import Callable, MutableMapping, Sequence
+from functools import reduce
+from operator import attrgetter, or_
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from wolfling.engine import shards, stored
+from wolfling.engine.bucket import Arguments, Mask
+from wolfling.engine.budget import Budget
+from wolfling.engine.entry import Entry, RefusedError, Tensors
+from wolfling.engine.plan import Plan
+from wolfling.methods import stages
+from wolfling.rules.state import COUNTER
+
+_MOVES = attrgetter("moves")
+
+
+class Stepper:
+    """Takes the steps of some groups.
+
+    Attributes:
+        grad_norm: The norm that the last step clipped by, if it did.
+    """
+
+    def __init__(self) -> None:
+        self.plan = Plan()
+        self.grad_norm: float | None = None
+        self._version = -1
+
+    def step(self, state: MutableMapping[Tensor, Any], budgets: Sequence[Budget] = ()) -> None:
+        """Step the plan's parameters, or raise an error with every weight as it was."""
+        plan = self.plan
+        tensors = plan.bind(state)
+        if self._version != plan.version:
+            self._survey()
+        if self._is_on_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "a step cannot be captured in a CUDA graph, as its counts and rates live on the "
+                "CPU: call step() after each replay, or use torch.optim with capturable=True"
+            )
+        if self._is_simple and not plan.unfitted and all(map(_MOVES, plan.groups)):
+            plan.run(stages.update, tensors)
+            written = zip(tensors.params, tensors.grads, strict=True)
+            torch.autograd.graph.increment_version([p for p, grad in written if grad is not None])
+        else:
+            self._step_in_phases(tensors, budgets)
+
+    def _survey(self) -> None:
+        """Work out, for each position, which phases it takes part in."""
+        plan = self.plan
+
+        def mask(holds: Callable[[Entry], bool]) -> Mask:
+            marks = np.zeros(len(plan.params), np.bool_)
+            marks[[position for position, entry in plan.entries.items() if holds(entry)]] = True
+            return marks
+
+        has_budget = any(group.has_budget for group in plan.groups)
+        self._clipped = mask(lambda entry: entry.step.spec.clips)
+        self._averaged = mask(lambda entry: entry.step.spec.averages)
+        self._measured = self._clipped | mask(lambda e: has_budget or not e.step.is_separable)
+        self._is_simple = not (has_budget or self._measured.any() or self._averaged.any())
+        self._is_on_cuda = any(b.entries[0].param.is_cuda for b in plan.buckets.values())
+        self._version = plan.version
+
+    def _step_in_phases(self, tensors: Tensors, budgets: Sequence[Budget]) -> None:
+        plan = self.plan
+        has_grad = np.array([grad is not None for grad in tensors.grads], np.bool_)
+        moves = np.array([group.moves for group in plan.groups], np.bool_).repeat(plan.sizes)
+        members = [budget.members(plan) for budget in budgets]
+        selected = reduce(or_, members, np.False_) & moves
+        arguments = self._measure(tensors, has_grad)
+        written = (has_grad & moves) | selected
+        self._fit([entry for p, entry in plan.unfitted.items() if written[p]], tensors)
+
+        plan.run(stages.update, tensors, has_grad & moves, arguments)
+        if not moves.all():
+            plan.run(stages.advance_state, tensors, has_grad & ~moves, arguments)
+        for budget, among in zip(budgets, members, strict=True):
+            budget.enforce(plan, tensors, among, moves)
+        if self._averaged.any():
+            plan.run(stages.advance_average, tensors, self._averaged & moves & ~written)
+        changed = np.flatnonzero(written | has_grad).tolist()
+        torch.autograd.graph.increment_version([tensors.params[p] for p in changed])
+
+    def _measure(self, tensors: Tensors, has_grad: Mask) -> Arguments:
+        plan, measured = self.plan, self._measured & has_grad
+        if not measured.any():
+            return {}
+        squares = plan.run(stages.measure_gradient, tensors, measured)["squares"]
+        squares = np.where(measured, plan.add_over_shards(squares), 0)
+        for position in np.flatnonzero(~np.isfinite(squares)).tolist():
+            settings = plan.entries[position].settings
+            spreader = "max_grad_norm" if settings.spec.clips else settings.spec.method.name
+            spreader = spreader or ("Sparsity" if settings.has_budget else "the step")
+            raise RefusedError(
+                tensors.params[position],
+                "its gradient holds NaN, infinity or values too large to square, which "
+                f"{spreader} would spread to other weights",
+            )
+        if not self._clipped.any():
+            return {}
+        self.grad_norm = float(np.sqrt(squares[self._clipped].sum()))
+        return {"grad_norm": self.grad_norm}
+
+    def _fit(self, entries: list[Entry], tensors: Tensors) -> None:
+        if not entries:
+            return
+        for entry in entries:
+            if not torch.stack(shards.gather(entry.whole).aminmax()).isfinite().all():
+                raise RefusedError(entry.param, "its weights hold NaN or infinity")
+        for entry in entries:
+            step, state = entry.step, tensors.states[entry.position]
+            before, local = shards.gather(entry.whole), entry.local_state(tensors)
+            after, values = step.spec.method.fit(before, state)
+            seed = float(state.get(COUNTER, 0))
+            if after is not before:
+                part = shards.part_of(after, entry.whole)
+                stored.write(local, "weight", part, step.formats.get("weight"), seed)
+            for name in values.keys() & step.slots.keys():
+                local[name].fill_(values[name])  # Only 0 has the same bits in every format.
+            for name in values.keys() & step.codes:
+                stored.pair(state, name)
+            state.update({name: values[name] for name in step.spec.method.marks})
+            del self.plan.unfitted[entry.position]
+        self.plan.rebind(entries, tensors)

@@ -1,0 +1,52 @@
+"""How a tensor's entries lie in memory."""
+
+import torch
+from torch import Tensor
+
+
+def real(tensor: Tensor) -> Tensor:
+    """View complex numbers as pairs of reals."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def memory_order(tensor: Tensor) -> list[int]:
+    """The dimensions whose size is not 1, from the longest stride to the shortest."""
+    spread = (dim for dim, size in enumerate(tensor.shape) if size != 1)
+    return sorted(spread, key=tensor.stride, reverse=True)
+
+
+def permuted(tensor: Tensor, order: list[int]) -> Tensor:
+    return tensor.permute([dim for dim in range(tensor.ndim) if dim not in order] + order)
+
+
+def unflatten(flat: Tensor, like: Tensor, order: list[int]) -> Tensor:
+    """Undo `permuted(like, order).flatten()`."""
+    spread = flat.view([like.shape[dim] for dim in order])
+    return spread.permute([order.index(dim) for dim in sorted(order)]).reshape(like.shape)
+
+
+def places_in_memory(like: Tensor) -> Tensor:
+    """Number the entries of a tensor in the order in which they lie in memory."""
+    index = torch.arange(like.numel(), dtype=torch.int32, device=like.device)
+    return unflatten(index, like, memory_order(like))
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the entries fill one stretch of memory, in some order, with no gap or repeat."""
+    return tensor.is_contiguous() or permuted(tensor, memory_order(tensor)).is_contiguous()
+
+
+def same_layout(one: Tensor, other: Tensor) -> bool:
+    """Whether two tensors of one shape have the same strides, where those matter."""
+    if one.stride() == other.stride():
+        return True
+    strides = zip(one.shape, one.stride(), other.stride(), strict=True)
+    return all(size < 2 or first == second for size, first, second in strides)
+
+
+def extent(tensor: Tensor) -> int:
+    """The bytes from a tensor's first entry to the end of its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    spans = ((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (sum(spans) + 1) * tensor.itemsize

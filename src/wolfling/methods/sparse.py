@@ -1,0 +1,99 @@
+"""Straight-through sparse training: the weights are the largest entries of `z = x + owed`.
+
+The update adds the rule's move to what is owed. `count_scores` then serves the search for one
+threshold over many tensors, `keep_largest` applies it, and `track` keeps what the next step needs.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from wolfling import ops
+from wolfling.methods.average import follow_weights
+from wolfling.methods.base import Method, Stage
+from wolfling.methods.spec import StepSpec
+from wolfling.ops import Value, dot, where
+from wolfling.rules.base import SCALAR, Move, Options, Slot, State
+from wolfling.selection import is_covered
+
+_FITTED = 1
+_LEAST_NORM = 1e-12  # A tensor that starts at zero has kept nothing yet.
+_MEMORY = 0.8  # The share of a tensor's kept norm, in logarithms, that each step carries over.
+
+
+def level_at(level: float, step: int, total_steps: int) -> float:
+    """Rise along a cubic from 0, to reach `level` at the middle of the run."""
+    progress = min(1, 2 * step / total_steps) if total_steps else 1
+    return level * (1 - (1 - progress) ** 3)
+
+
+def score(spec: StepSpec, s: State, z: Value) -> Value:
+    """LAMP's score: a magnitude over the norm of what its tensor keeps."""
+    return ops.single(abs(z) * (1 / ops.maximum(s["kept_norm"], _LEAST_NORM)))
+
+
+def count_scores(spec: StepSpec, s: State, o: Options) -> dict[str, Value]:
+    """Count the scores above a range and those inside it, and list the latter."""
+    scores = score(spec, s, s["weight"] + s["owed"])
+    above = scores > s.argument("high")
+    inside = (scores >= s.argument("low")) & ~above
+    return {"above": dot(above, 1), "inside": dot(inside, 1), "found": ops.collect(inside, scores)}
+
+
+def keep_largest(spec: StepSpec, s: State, o: Options) -> dict[str, Value]:
+    """Keep what scores above the threshold, or at it before the index `ties`. Owe the rest."""
+    s.rounding_seed = s.argument("step") + 2**30  # Apart from the update's.
+    z, threshold = s["weight"] + s["owed"], s.argument("threshold")
+    scores = score(spec, s, z)
+    loses_tie = (scores == threshold) & (s.index >= ops.to_count(s.argument("ties")))
+    kept = where((scores < threshold) | loses_tie, 0.0, z)
+    # Feather's threshold, with a floor so that the last entry to be kept is not zero.
+    shrink = ops.cbrt(ops.maximum(1 - ops.ratio(threshold, scores) ** 3, 2.0**-18))
+    s["weight"] = x = where(kept == 0, 0.0, kept * shrink)
+    s["owed"] = z - x
+    follow_weights(s, o)
+    return {"kept_squares": dot(kept, kept)}
+
+
+def track(spec: StepSpec, s: State, o: Options) -> None:
+    """Smooth the tensor's kept norm. The arguments are `keep_largest`'s answers."""
+    old, new = s["kept_norm"], ops.sqrt(s.argument("kept_squares"))
+    s["kept_norm"] = where(old * new > 0, old**_MEMORY * new ** (1 - _MEMORY), new)
+
+
+@dataclass(frozen=True)
+class Sparse(Method):
+    """Keeps the tensors of more than `min_size` entries sparse."""
+
+    marks: ClassVar[tuple[str, ...]] = ("fitted_to",)
+    stages: ClassVar[tuple[Stage, ...]] = (count_scores, keep_largest, track)
+    min_size: int
+
+    @property
+    def slots(self) -> dict[str, Slot]:
+        # A pruned weight lives in what is owed, where int8's rounding would bury its moves.
+        return {"owed": Slot(least_precision=torch.bfloat16), "kept_norm": SCALAR}
+
+    @property
+    def name(self) -> str:
+        return "Sparsity"
+
+    def covers(self, weight: Tensor) -> bool:
+        return is_covered(weight, self.min_size)
+
+    def position(self, s: State) -> Value:
+        return s["weight"] + s["owed"]
+
+    def apply(self, move: Move, s: State) -> None:
+        s["owed"] = s["owed"] + move.delta
+
+    def needs_fit(self, state: Mapping[str, Any], dtype: torch.dtype) -> bool:
+        return state["fitted_to"] != _FITTED
+
+    def fit(self, weight: Tensor, state: Mapping[str, Any]) -> tuple[Tensor, dict[str, float]]:
+        working = torch.promote_types(weight.dtype, torch.float32)
+        norm = float(torch.linalg.vector_norm(weight, dtype=working))
+        return weight, {"fitted_to": _FITTED, "owed": 0, "kept_norm": norm}

@@ -1,0 +1,139 @@
+"""Reads a parameter group on every step, doing again only the work that a change calls for."""
+
+import math
+from array import array
+from collections.abc import Hashable, Mapping
+from operator import itemgetter
+from typing import Any
+
+import torch
+
+from wolfling.engine.entry import Settings
+from wolfling.engine.traced_step import trace_step
+from wolfling.methods.base import FREE, Method
+from wolfling.methods.frank_wolfe import FrankWolfe
+from wolfling.methods.projected import Projected
+from wolfling.methods.spec import StepSpec
+from wolfling.optim import sparsity
+from wolfling.optim.options import COMMON, SHARED, Group, factor_of
+from wolfling.ranges import Range
+from wolfling.rules.base import Rule
+from wolfling.rules.options import Option, Pair, Static
+from wolfling.sets.registry import from_text
+
+_FINITE = Range(-math.inf, ends="()")
+_SCHEDULED = {"lr": "initial_lr", "momentum": "max_momentum", "beta1": "max_momentum"}
+"""The numbers that torch's schedulers write, each with a key that those leave in the group."""
+_ROUNDING = 1e-12  # How far below 0 a hand-written schedule may end.
+
+
+class Reader:
+    """Turns one group's options into the engine's settings.
+
+    Attributes:
+        settings: As the group was when it was last read.
+        statics: The checked values of its static options.
+    """
+
+    settings: Settings
+
+    def __init__(self, rule: Rule, extra: Mapping[str, Option]) -> None:
+        shared = {name: option for name, (_, option) in SHARED.items()}
+        self.rule, self.options = rule, {**COMMON, **rule.options, **shared, **extra}
+        self.statics: dict[str, Any] = {}
+        self._others = itemgetter(*list(self.options)[1:])
+        self._last: tuple[Any, ...] | None = None
+        self._shape: Hashable = None
+
+    def refresh(self, group: Group) -> bool:
+        """Take up the group's rate, and tell whether nothing else has changed since `read`."""
+        lr = group["lr"]
+        try:
+            if self._others(group) != self._last:
+                return False
+        except RuntimeError:  # A tensor of several numbers has been compared.
+            return False
+        if type(lr) is not float or not 0 <= lr < math.inf:
+            lr = self._rate(group)
+        self.settings.values[0] = lr
+        return True
+
+    def read(self, group: Group) -> None:
+        """Check every option of a serialised group, or raise `ValueError`."""
+        numbers: dict[str, float | None] = {}
+        statics = {}
+        for name, option in self.options.items():
+            if isinstance(option, Static):
+                statics[name] = option.check(name, group[name])
+            elif isinstance(option, Pair):
+                for part, value in zip(option.names, _pair(name, group[name]), strict=True):
+                    numbers[part] = _number(part, value, option.allowed, group)
+            elif group[name] is None and name in SHARED:
+                numbers[name] = None
+            else:
+                numbers[name] = _number(name, group[name], option, group)
+        variables = {name: value for name, value in numbers.items() if value or name == "lr"}
+        constants = {name: value for name, value in numbers.items() if name not in variables}
+        shape = (*statics.items(), *constants.items(), sparsity.exempt(group))
+        if shape != self._shape:
+            self.settings = self._settings(statics, constants, tuple(variables), group)
+            self._shape, self.statics = shape, statics
+        for place, value in enumerate(variables.values()):
+            self.settings.values[place] = value or 0.0
+        self.settings.values[0] = self._rate(group)
+        given = self._others(group)
+        self._last = given if all(map(_is_immutable, given)) else None
+
+    def _rate(self, group: Group) -> float:
+        """A schedule that overshoots may step uphill, as in torch, but not out of a set."""
+        lr = _number("lr", group["lr"], COMMON["lr"], group)
+        return lr if self.settings.spec.method == FREE else max(lr, 0.0)
+
+    def _settings(
+        self, statics: Group, constants: Group, variables: tuple[str, ...], group: Group
+    ) -> Settings:
+        own = {name: value for name, value in statics.items() if name not in SHARED}
+        spec = StepSpec(
+            self.rule,
+            (*own.items(), *constants.items()),
+            variables,
+            statics["sensitivity"] and factor_of(statics["sensitivity"]),
+            _method(statics),
+            getattr(torch, statics["state_dtype"]),
+        )
+        trace_step(spec, torch.float32)  # This refuses what cannot be right.
+        values, exempt = array("d", [0.0] * len(variables)), frozenset(sparsity.exempt(group))
+        return Settings(spec, values, statics["backend"], exempt, bool(statics["sparsity"]))
+
+
+def _method(statics: Group) -> Method:
+    text = statics["constraint"]
+    constraint = text and from_text(text)
+    if statics["sparsity"]:
+        return sparsity.method_of(statics["sparsity"], constraint)
+    if not constraint:
+        return FREE
+    cls = Projected if statics["method"] == "project" else FrankWolfe
+    return cls(constraint, text, statics["metric"] or constraint.metric)
+
+
+def _number(name: str, value: Any, allowed: Any, group: Group) -> float:
+    if _SCHEDULED.get(name) in group:  # A scheduler's value never stops a run or a load.
+        return _FINITE.check(name, value)
+    if isinstance(value, float) and -_ROUNDING < value < 0:
+        value = 0.0
+    return float(allowed.check(name, value))
+
+
+def _pair(name: str, value: Any) -> tuple[Any, Any]:
+    try:
+        first, second = value
+    except (TypeError, ValueError):
+        raise ValueError(f"{name} must be two numbers, not {value!r}") from None
+    return first, second
+
+
+def _is_immutable(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_immutable, value))
+    return value is None or isinstance(value, int | float | str)
