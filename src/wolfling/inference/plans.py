@@ -17,7 +17,7 @@ MAX_ENTRIES = 2**31 - 1
 MAX_ROW = 2**16 - 1
 """The kernel for one row holds columns in 16 bits."""
 
-_WORK_PER_THREAD = 20_000  # About as many cycles, which pay for waking a thread.
+_WORK_PER_THREAD = 12_000  # About as many cycles, which pay for waking a thread.
 
 
 class Planner:

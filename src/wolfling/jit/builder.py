@@ -113,10 +113,10 @@ class Builder(ir.IRBuilder):
             over = [value.type, POINTER]
             self.intrinsic("masked.store", ir.VoidType(), value, address, I32(1), mask, over=over)
 
-    def prefetch(self, address: Register) -> None:
+    def prefetch(self, address: Register, write: bool = False) -> None:
         """Ask for memory to be brought into the cache. Any address is safe."""
-        read, keep, data = I32(0), I32(3), I32(1)
-        self.intrinsic("prefetch", ir.VoidType(), address, read, keep, data, over=[POINTER])
+        access, keep, data = I32(int(write)), I32(3), I32(1)
+        self.intrinsic("prefetch", ir.VoidType(), address, access, keep, data, over=[POINTER])
 
     def intrinsic(
         self, name: str, returns: ir.Type, *args: Register, over: list[ir.Type] | None = None

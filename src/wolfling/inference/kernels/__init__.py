@@ -4,7 +4,7 @@ import ctypes
 
 from llvmlite import ir
 
-from wolfling.inference.job import MAX_DEPTH
+from wolfling.inference.job import MAX_DEPTH, QUAD
 from wolfling.inference.kernels.locating import Tables, write_locate
 from wolfling.inference.kernels.packing import write_pack, write_unpack
 from wolfling.inference.kernels.products import write_multiply, write_row
@@ -88,5 +88,16 @@ def _write_tiles(module: ir.Module, lanes: int, registers: int) -> ir.Function:
                     b.run(function, block, low + i, packed, part)
         row = low * job.chunk
         count = (chunks * job.chunk).min(job.outputs - row)
-        b.run(unpack, sums, count, depth, scratch, b.floats_on(y, row * job.out_channel))
+        # Workers share the cache lines where their tiles meet, so each starts at another row.
+        start = (count * worker // job.workers) & -QUAD
+        for skipped, rows in ((start, count - start), (0, start)):
+            part = b.floats_on(sums, depth * lanes * skipped)
+            b.run(
+                unpack,
+                part,
+                rows,
+                depth,
+                scratch,
+                b.floats_on(y, (row + skipped) * job.out_channel),
+            )
     return b.finish()

@@ -12,6 +12,8 @@ from wolfling.inference.kernels.locating import RUN_STEPS, Tables, lane_step, re
 from wolfling.inference.kernels.writer import Int, Writer
 from wolfling.jit.builder import F32, I32, I64, POINTER, Register, vector
 
+_AHEAD = 16  # Channels.
+
 
 def write_pack(module: ir.Module, lanes: int) -> ir.Function:
     """`pack(x, count, depth, scratch, packed)` copies `count` channels of a tile."""
@@ -97,6 +99,8 @@ def _unpack_planes(
     """A vector that a line's end breaks goes one lane at a time: masked stores are slow on AMD."""
     start = b.read(targets, I32, slot)
     in_line = b.bits_of((b.read(targets, b.ints, slot) - b.iota).equals(start))
+    for y in outputs:  # Another core may hold the line, and stores alone would wait one by one.
+        b.prefetch(b.floats_on(y, start + b.job.out_channel * _AHEAD), write=True)
     with b.if_else(in_line.equals(2**b.lanes - 1)) as (unbroken, broken):
         with unbroken:
             for home, y in zip(homes, outputs, strict=True):

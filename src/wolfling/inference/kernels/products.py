@@ -5,7 +5,7 @@ from itertools import chain
 from llvmlite import ir
 
 from wolfling.inference.job import BUNDLE, OFFSET_UNIT, ROW_BUNDLE
-from wolfling.inference.kernels.writer import Int, Writer
+from wolfling.inference.kernels.writer import Writer
 from wolfling.jit.builder import F32, I8, I16, I32, I64, POINTER, vector
 
 
@@ -73,9 +73,7 @@ def write_row(module: ir.Module, lanes: int) -> ir.Function:
             with b.each(begin, end, ROW_BUNDLE) as index:
                 # Loads are the limit, so each fetches two offsets.
                 pairs = [b.read(b.at(offsets, I16, index), I32, i) for i in range(ROW_BUNDLE // 2)]
-                columns: list[Int] = [
-                    half for pair in pairs for half in (pair & 0xFFFF, pair >> 16)
-                ]
+                columns = [half for pair in pairs for half in (pair & 0xFFFF, pair >> 16)]
                 b.fma(b.get(values, floats, index), b.gather(x, columns), total)
             for lane in range(ROW_BUNDLE):
                 row = chunk * job.chunk + b.read(bundles, I16, bundle + lane)
