@@ -13,7 +13,8 @@ def write_multiply(module: ir.Module, lanes: int, registers: int, depth: int) ->
     """`multiply(block, chunk, packed, sums)` adds a chunk's products to a tile of `depth` vectors.
 
     Each nonzero is one broadcast and `depth` multiply-adds from aligned memory. Several rows run
-    side by side, so that enough independent sums are in flight to hide the latency of each.
+    side by side, so that enough independent sums are in flight to hide the latency of each. Loads
+    are the limit, so those rows fetch their weights with one, and their offsets with another.
     """
     b = Writer(module, f"multiply_{depth}", lanes, I64, I64, POINTER, POINTER)
     job, (block, chunk, packed, sums) = b.job, b.arguments
@@ -43,9 +44,11 @@ def write_multiply(module: ir.Module, lanes: int, registers: int, depth: int) ->
                     for home, total in pairs:
                         b.put(b.get(home, b.floats), total)
             with b.each(begin, end, BUNDLE) as index:
-                for slot, variables in zip(slots, totals, strict=True):
-                    inputs = b.at(packed, I8, b.read(offsets, I16, index + slot) * OFFSET_UNIT)
-                    weight = b.convert(b.get(values, F32, index + slot), b.floats)
+                weights = b.get(values, vector(F32, together), index + slots[0])
+                places = b.read_several(offsets, index + slots[0], together)
+                for i, (place, variables) in enumerate(zip(places, totals, strict=True)):
+                    inputs = b.at(packed, I8, place * OFFSET_UNIT)
+                    weight = b.shuffle(weights, weights, [i] * lanes)
                     for j, total in enumerate(variables):
                         b.fma(weight, b.get(inputs, b.floats, j * lanes), total)
             for home, total in pairs:
@@ -71,9 +74,11 @@ def write_row(module: ir.Module, lanes: int) -> ir.Function:
             b.put(end, cursor)
             total = b.holding(floats(None))
             with b.each(begin, end, ROW_BUNDLE) as index:
-                # Loads are the limit, so each fetches two offsets.
-                pairs = [b.read(b.at(offsets, I16, index), I32, i) for i in range(ROW_BUNDLE // 2)]
-                columns = [half for pair in pairs for half in (pair & 0xFFFF, pair >> 16)]
+                columns = [
+                    column
+                    for i in range(0, ROW_BUNDLE, 2)
+                    for column in b.read_several(offsets, index + i, 2)
+                ]
                 b.fma(b.get(values, floats, index), b.gather(x, columns), total)
             for lane in range(ROW_BUNDLE):
                 row = chunk * job.chunk + b.read(bundles, I16, bundle + lane)

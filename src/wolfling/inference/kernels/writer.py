@@ -7,7 +7,7 @@ from typing import Any
 from llvmlite import ir
 
 from wolfling.inference.job import Job
-from wolfling.jit.builder import F32, F64, I32, I64, POINTER, Builder, Register, vector
+from wolfling.jit.builder import F32, F64, I16, I32, I64, POINTER, Builder, Register, vector
 
 
 def _operator(emit: Callable[..., Register]) -> Callable[["Int", Any], "Int"]:
@@ -82,6 +82,11 @@ class Writer(Builder):
         """Load a vector of integers, or one unsigned integer."""
         value = self.get(pointer, kind, index)
         return Int(self, value if isinstance(kind, ir.VectorType) else self.zext(value, I64))
+
+    def read_several(self, pointer: Register, index: Int, count: int) -> list[Int]:
+        """Load up to four 16-bit integers as one word. Every target is little-endian."""
+        word = self.read(self.at(pointer, I16, index), ir.IntType(16 * count))
+        return [(word >> 16 * i) & 0xFFFF for i in range(count)]
 
     def pointer(self, address: Int) -> Register:
         return self.inttoptr(address, POINTER)
