@@ -21,18 +21,40 @@ from wolfling.selection import is_covered
 
 _FITTED = 1
 _LEAST_NORM = 1e-12  # A tensor that starts at zero has kept nothing yet.
+_LEAST_DENSITY = 0.01  # So that no move grows by more than about 3 times.
+_LEAST_SENSITIVITY = 0.1  # A weight that no batch has used so far may still be needed.
 _MEMORY = 0.8  # The share of a tensor's kept norm, in logarithms, that each step carries over.
 
 
 def level_at(level: float, step: int, total_steps: int) -> float:
-    """Rise along a cubic from 0, to reach `level` at the middle of the run."""
-    progress = min(1, 2 * step / total_steps) if total_steps else 1
-    return level * (1 - (1 - progress) ** 3)
+    """Remove the same share of what is left at each step, to reach `level` halfway."""
+    return level if 2 * step >= total_steps else 1 - (1 - level) ** (2 * step / total_steps)
+
+
+def rigidity(s: State) -> Value:
+    """Return 1 for a tensor that the learning rate has hardly moved, and 0 for one it has remade.
+
+    A rigid tensor, as in fine-tuning, cannot make up for damage. So it keeps the weights that the
+    loss is sensitive to, and keeps them unshrunk. From scratch, both of those do harm.
+    """
+    return 1 / (1 + s["travel"] * s["travel"])
+
+
+def gradient_size(spec: StepSpec, s: State) -> Value:
+    """The root of the rule's second moment, or 0 if it has none."""
+    return ops.sqrt(s[spec.rule.second_moment]) if spec.rule.second_moment else 0.0
+
+
+def saliency(spec: StepSpec, s: State, z: Value) -> Value:
+    """A magnitude, weighted in a rigid tensor by how large its gradients are for that tensor."""
+    share = where(s["mean_gradient"] > 0, rigidity(s), 0.0)
+    relative = gradient_size(spec, s) * ops.ratio(share, s["mean_gradient"])
+    return abs(z) * (relative + (1 - share + _LEAST_SENSITIVITY * share))
 
 
 def score(spec: StepSpec, s: State, z: Value) -> Value:
-    """LAMP's score: a magnitude over the norm of what its tensor keeps."""
-    return ops.single(abs(z) * (1 / ops.maximum(s["kept_norm"], _LEAST_NORM)))
+    """LAMP's score: a saliency over the norm of those that its tensor keeps."""
+    return ops.single(saliency(spec, s, z) * (1 / ops.maximum(s["kept_norm"], _LEAST_NORM)))
 
 
 def count_scores(spec: StepSpec, s: State, o: Options) -> dict[str, Value]:
@@ -52,16 +74,25 @@ def keep_largest(spec: StepSpec, s: State, o: Options) -> dict[str, Value]:
     kept = where((scores < threshold) | loses_tie, 0.0, z)
     # Feather's threshold, with a floor so that the last entry to be kept is not zero.
     shrink = ops.cbrt(ops.maximum(1 - ops.ratio(threshold, scores) ** 3, 2.0**-18))
-    s["weight"] = x = where(kept == 0, 0.0, kept * shrink)
+    s["weight"] = x = where(kept == 0, 0.0, kept * ops.lerp(shrink, 1.0, rigidity(s)))
     s["owed"] = z - x
     follow_weights(s, o)
-    return {"kept_squares": dot(kept, kept)}
+    saliencies = saliency(spec, s, kept)
+    return {
+        "kept": dot(kept != 0, 1),
+        "kept_squares": dot(saliencies, saliencies),
+        "squares": dot(z, z),
+        "gradients": dot(gradient_size(spec, s), s.index >= 0),
+    }
 
 
 def track(spec: StepSpec, s: State, o: Options) -> None:
-    """Smooth the tensor's kept norm. The arguments are `keep_largest`'s answers."""
+    """Update the tensor's own numbers. The arguments are `keep_largest`'s answers."""
     old, new = s["kept_norm"], ops.sqrt(s.argument("kept_squares"))
     s["kept_norm"] = where(old * new > 0, old**_MEMORY * new ** (1 - _MEMORY), new)
+    s["density"] = s.argument("kept") / s.count
+    s["mean_gradient"] = s.argument("gradients") / s.count
+    s["travel"] = s["travel"] + ops.ratio(o.lr, ops.sqrt(s.argument("squares") / s.count))
 
 
 @dataclass(frozen=True)
@@ -75,7 +106,8 @@ class Sparse(Method):
     @property
     def slots(self) -> dict[str, Slot]:
         # A pruned weight lives in what is owed, where int8's rounding would bury its moves.
-        return {"owed": Slot(least_precision=torch.bfloat16), "kept_norm": SCALAR}
+        scalars = dict.fromkeys(("kept_norm", "density", "mean_gradient", "travel"), SCALAR)
+        return {"owed": Slot(least_precision=torch.bfloat16), **scalars}
 
     @property
     def name(self) -> str:
@@ -88,7 +120,9 @@ class Sparse(Method):
         return s["weight"] + s["owed"]
 
     def apply(self, move: Move, s: State) -> None:
-        s["owed"] = s["owed"] + move.delta
+        # A sparse layer sums fewer weights, so each must go further to change its output as much.
+        boost = 1 / ops.sqrt(ops.sqrt(ops.maximum(s["density"], _LEAST_DENSITY)))
+        s["owed"] = s["owed"] + where(s["weight"] == 0, 1.0, boost) * move.delta
 
     def needs_fit(self, state: Mapping[str, Any], dtype: torch.dtype) -> bool:
         return state["fitted_to"] != _FITTED
@@ -96,4 +130,5 @@ class Sparse(Method):
     def fit(self, weight: Tensor, state: Mapping[str, Any]) -> tuple[Tensor, dict[str, float]]:
         working = torch.promote_types(weight.dtype, torch.float32)
         norm = float(torch.linalg.vector_norm(weight, dtype=working))
-        return weight, {"fitted_to": _FITTED, "owed": 0, "kept_norm": norm}
+        scalars = {"kept_norm": norm, "density": 1, "mean_gradient": 0, "travel": 0}
+        return weight, {"fitted_to": _FITTED, "owed": 0, **scalars}

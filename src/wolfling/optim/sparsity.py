@@ -32,12 +32,15 @@ class Sparsity:
     moves would have reached, and the model holds only the entries of `z` that score highest. So a
     weight that was pruned too early can come back. For a move `Δ` at step `t`:
 
-        z ← z + Δ
-        s = |z| / ‖the entries of z that this tensor keeps‖
-        τ = the quantile of s at level·(1 − (1 − min(1, 2t/total_steps))³)
-        x = z·(1 − (τ/s)³)^⅓ where s > τ, and 0 elsewhere
+        z ← z + Δ·density^−¼ where the weight is kept, and z + Δ elsewhere
+        a = |z|·(1 − ρ + ρ·(√v/mean(√v) + 0.1))
+        s = a / ‖the entries of a that this tensor keeps‖
+        τ = the quantile of s at 1 − (1 − level)^min(1, 2t/total_steps)
+        x = z·(ρ + (1 − ρ)·(1 − (τ/s)³)^⅓) where s > τ, and 0 elsewhere
 
-    The score is LAMP (Lee et al. 2021) and the threshold is Feather's (Glentis Georgoulakis et al.
+    Here `v` is the rule's second moment; without one, `a = |z|`. A tensor's rigidity
+    `ρ = 1/(1 + (Σ lr/rms(z))²)` stays near 1 in fine-tuning and soon falls to 0 from scratch. At 0,
+    the score is LAMP (Lee et al. 2021) and the threshold is Feather's (Glentis Georgoulakis et al.
     2023). Groups with equal `Sparsity` share one budget, and `"sparsity": None` leaves one dense.
 
     Args:
