@@ -109,7 +109,7 @@ class Channels:
         return len(self.groups)
 
     def __repr__(self) -> str:
-        pad = max((len(part.name) for part in (*self.groups, *self.whole)), default=0)
+        pad = max([0, *(len(group.name) for group in self), *(len(w.name) for w in self.whole)])
         lines = [f"Groups of channels that can be removed: {len(self)}"]
         for group in self:
             readers = dict.fromkeys(layer_of(span.tensor) for span in group.spans if span.reads)

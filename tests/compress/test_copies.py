@@ -172,6 +172,18 @@ def test_stale_statistics_are_refused_and_data_renews_them(normalized, compress,
     torch.testing.assert_close(smaller[2].running_mean, smaller[1](inputs).mean((0, 2, 3)))
 
 
+def test_statistics_that_a_layer_keeps_of_its_own_products_are_refused(compress):
+    class Fused(FrozenNorm):
+        def forward(self, x):
+            return super().forward(self.dense(x))
+
+    model = Fused(50)
+    model.dense = nn.Linear(50, 50)
+    for data, message in ((None, "Pass data="), ([torch.randn(4, 50)], "cannot be recomputed")):
+        with pytest.raises(ValueError, match=message):
+            compress(nn.Sequential(model), data=data)
+
+
 def test_no_data_is_needed_when_nothing_that_feeds_a_norm_changes(normalized, compress):
     assert not torch.equal(compress(normalized, exclude="1")[5].weight, normalized[5].weight)
     compress(nn.Sequential(nn.BatchNorm1d(50), nn.Linear(50, 50)))

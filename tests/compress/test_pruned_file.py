@@ -58,6 +58,15 @@ def test_a_model_that_was_shrunk_loaded_and_shrunk_again_fits_the_first_architec
         load_pruned(wider, path)
 
 
+def test_a_model_in_training_can_be_narrowed_by_a_load(path):
+    model, example = zoo.build("frozen")
+    save_pruned(shrink(prune(model, 0.5, by="filter"), example), path)
+    loss = model(example).sum()
+    loss.backward()
+    load_pruned(model, path)(example).sum().backward()
+    assert model[2].weight.grad.shape == (24, 32)
+
+
 def test_a_file_of_format_1_loads():
     table, head = nn.Embedding(60, 24), nn.Linear(24, 60)
     head.weight = table.weight

@@ -65,6 +65,12 @@ def _recompute(model: nn.Module, norms: dict[str, Any], examples: Iterable[Examp
     def measure(name: str, x: Tensor) -> None:
         layer, x = norms[name], x.to(torch.promote_types(x.dtype, torch.float32))
         reached.add(name)
+        size = layer.running_mean.numel()
+        if x.shape[1:2] != (size,) or any(p.numel() > size for p in layer.parameters()):
+            raise ValueError(
+                f"{name} has running statistics that are not those of its input's channels, so "
+                "they cannot be recomputed. Keep them in a BatchNorm layer of their own."
+            )
         dims = [*(() if isinstance(layer, _INSTANCE_NORMS) else (0,)), *range(2, x.ndim)]
         if x.numel() > x.shape[1]:  # One value has no variance.
             moments = torch.stack(torch.var_mean(x, dims)).view(2, -1, x.shape[1]).mean(1)
@@ -108,7 +114,9 @@ def _first_stale(original: nn.Module, changed: nn.Module) -> str | None:
         return None
     example = guess_example(original)
     old, new = (_inputs(model, example) for model in (original, changed))
-    for name in _norms(changed):
+    for name, layer in _norms(changed).items():
+        if any(p.ndim > 1 for p in layer.parameters()):  # It may normalise its own products.
+            return name
         if not old.get(name) or not all(map(torch.equal, old[name], new.get(name, ()))):
             return name
     return None

@@ -51,7 +51,9 @@ def check_model(model: nn.Module) -> None:
 
 
 def check_direct(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    """Refuse a parameter that its layer only derives a weight from, or that has an alias."""
+    """Refuse a parameter that is scripted, has an alias, or is only used to derive a weight."""
+    if any(isinstance(layer, torch.jit.ScriptModule) for layer in model.modules()):
+        raise TypeError("TorchScript cannot be compressed. Compress the model, then script it.")
     for name in weights:
         path, _, key = name.rpartition(".")
         layer, remedy = model.get_submodule(path), None

@@ -44,7 +44,8 @@ class Contents:
     parts: dict[str, Parts]
 
     def to_bytes(self) -> bytes:
-        entries, pools = {}, defaultdict(list)
+        entries: dict[str, Tensor] = {}
+        pools = defaultdict(list)
         for name, parts in self.parts.items():
             if len(self.shapes[name]) < 2 and "mask" not in parts:
                 pools[str(parts["values"].dtype).replace("torch.", "vectors:")].append(name)
@@ -131,7 +132,7 @@ def _checksum(metadata: Mapping[str, str], entries: Mapping[str, Tensor]) -> str
     for key, entry in sorted(entries.items()):
         checksum = zlib.crc32(f"{key} {entry.dtype} {entry.numel()}".encode(), checksum)
         if entry.numel():
-            checksum = zlib.crc32(entry.flatten().view(torch.uint8).numpy(), checksum)
+            checksum = zlib.crc32(entry.flatten().view(torch.uint8).numpy().data, checksum)
     return f"{checksum:08x}"
 
 

@@ -82,7 +82,8 @@ def split(model: nn.Module, factors: Mapping[Tensor, Factors]) -> None:
     """
     layer: Any
     for layer in list(model.modules()):
-        if (weight := dict(layer.named_parameters(recurse=False)).get("weight")) in factors:
+        weight = dict(layer.named_parameters(recurse=False)).get("weight")
+        if weight is not None and weight in factors:
             halves = _halves(layer, *factors[weight])
             for name in ("weight", "bias"):
                 if hasattr(layer, name):

@@ -51,8 +51,10 @@ def resize(model: nn.Module, shapes: Mapping[Tensor, torch.Size]) -> None:
             setattr(layer, _ORIGINAL, resized | getattr(layer, _ORIGINAL, {}))
     for tensor, shape in shapes.items():
         options: dict[str, Any] = {"dtype": tensor.dtype, "device": tensor.device}
-        tensor.grad = None
-        tensor.data = torch.empty_permuted(shape, tensor.dim_order(), **options)
+        tensor.grad, order = None, tensor.dim_order()
+        if tensor.requires_grad:  # Only a change of type makes autograd forget the old shape.
+            tensor.data = tensor.new_empty(0, dtype=torch.complex128)
+        tensor.data = torch.empty_permuted(shape, order, **options)
 
 
 def original_shapes(model: nn.Module) -> dict[Tensor, tuple[int, ...]]:

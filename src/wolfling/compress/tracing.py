@@ -51,7 +51,7 @@ def watching(observe: Callable[[Operation], None]) -> Iterator[None]:
 @contextmanager
 def unfused() -> Iterator[None]:
     """Make attention and recurrent layers run as matrix products and elementwise operations."""
-    backends = torch.backends.mkldnn, torch.backends.cudnn
+    backends: tuple[Any, ...] = torch.backends.mkldnn, torch.backends.cudnn
     enabled, fast = [b.enabled for b in backends], torch.backends.mha.get_fastpath_enabled()
     try:
         torch.backends.mha.set_fastpath_enabled(False)

@@ -108,7 +108,7 @@ def _behaviours(model: nn.Module, example: Example) -> list[Behaviour | Exceptio
 
 
 def _behaviour(model: nn.Module, example: Example, training: bool) -> Behaviour | Exception:
-    constants = []
+    constants: list[str] = []
 
     def observe(op: Operation) -> None:
         if is_elementwise(op.name):

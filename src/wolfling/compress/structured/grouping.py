@@ -63,7 +63,7 @@ def trace_groups(model: nn.Module, example: Example) -> tuple[list[ChannelGroup]
             reason = f"{layer_of(rival)}, {UNREACHED}"
         if not reason:
             groups.append(group)
-        elif is_made:
+        elif is_made or rules.NOT_UNDERSTOOD in reason:
             whole.append(Whole(group.name, group.width, reason))
     groups.sort(key=lambda group: min(turns.get(span.tensor, 0) for span in group.spans))
     return groups, whole

@@ -4,6 +4,7 @@ An operation that has no rule pins every channel that reaches it.
 """
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache, partial
 
 import numpy as np
@@ -22,14 +23,23 @@ def apply(labels: Labels, op: Operation) -> None:
     """Label an operation's results."""
     rule = RULES.get(op.name, elementwise if is_elementwise(op.name) else None)
     if op.name == "as_strided" and op.result is op.args[0] and op.result.shape == op.shape:
-        return  # Pooling to one pixel restates the strides of its result in channels_last.
-    if rule is None or "out" in op.kwargs or any(t.is_nested for t in tensors_in(op.args)):
-        for tensor in tensors_in((op.args, op.kwargs)):
-            labels.pin(labels.axes(tensor), f"they reach {op.name}, {NOT_UNDERSTOOD}")
+        return None  # Pooling to one pixel restates the strides of its result in channels_last.
+    if rule and "out" not in op.kwargs and not any(t.is_nested for t in tensors_in(op.args)):
+        with suppress(IndexError, ValueError):  # A form of the operation that the rule lacks.
+            return rule(labels, op)
+    return unknown(labels, op)
+
+
+def unknown(labels: Labels, op: Operation) -> None:
+    """Pin all that goes in. What comes out carries the reason on to the channels that it meets."""
+    reason = f"they reach {op.name}, {NOT_UNDERSTOOD}"
+    axes = [axis for tensor in tensors_in((op.args, op.kwargs)) for axis in labels.axes(tensor)]
+    labels.pin(axes, reason)
+    if any(axis is not None for axis in axes):
         for tensor in tensors_in(op.result):
-            labels.put(tensor, [None] * tensor.ndim)
-    else:
-        rule(labels, op)
+            if not tensor.is_nested:
+                labels.put(tensor, map(labels.fresh, tensor.shape))
+                labels.pin(labels.axes(tensor), reason)
 
 
 @cache
