@@ -16,6 +16,7 @@ LAYERS = [
         "ranges",
         "selection",
         "coupling",
+        "probing",
         "linalg",
         "jit",
         "ops",

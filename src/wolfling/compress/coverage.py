@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from wolfling.compress.copies import loose_tensors
+from wolfling.probing.copies import loose_tensors
 from wolfling.ranges import NON_NEGATIVE
 from wolfling.selection import MIN_SIZE, Excluded, excluded, is_covered
 

@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wolfling.compress.batch_norm import settle_statistics
-from wolfling.compress.copies import working_copy
 from wolfling.compress.coverage import check_finite, covered
-from wolfling.compress.examples import examples_in
 from wolfling.compress.layers import Factors, split, splittable
+from wolfling.compress.statistics import settle_statistics
 from wolfling.linalg import singular_vectors, squared_singular_values
+from wolfling.probing.copies import working_copy
 from wolfling.ranges import FRACTION
 from wolfling.selection import MIN_SIZE, Excluded
 
@@ -53,7 +52,6 @@ def factorize(
         raise ValueError("Give either rank or budget, as in rank=16 or budget=0.1.")
     if rank is not None and not (isinstance(rank, int) and rank >= 1):
         raise ValueError(f"rank must be a whole number of at least 1, not {rank!r}.")
-    examples = None if data is None else examples_in(data)
     check_finite(weights := factorizable(model, min_size, exclude))
     room = 0 if budget is None else room_for_factors(model, weights, budget)
     thin = working_copy(model)
@@ -64,7 +62,7 @@ def factorize(
         if ranks[name] * cost_per_rank(weight) < weight.numel()
     }
     split(thin, factors)
-    settle_statistics(model, thin, examples)
+    settle_statistics(model, thin, data)
     return thin
 
 

@@ -1,15 +1,14 @@
 """One-shot pruning, of single weights or of whole channels."""
 
 from collections.abc import Iterable
-from itertools import chain, islice
 from typing import Any
 
-from wolfling.compress.batch_norm import settle_statistics
-from wolfling.compress.copies import Model, working_copy
 from wolfling.compress.coverage import check_finite, covered, named_tensors
-from wolfling.compress.examples import examples_in
 from wolfling.compress.magnitudes import zero_smallest
+from wolfling.compress.statistics import settle_statistics
 from wolfling.compress.structured.choosing import By, covered_channels, is_by_weight
+from wolfling.probing.copies import Model, working_copy
+from wolfling.probing.examples import peek
 from wolfling.ranges import UNIT
 from wolfling.selection import MIN_SIZE, Excluded
 
@@ -57,16 +56,14 @@ def prune(
         500
     """
     sparsity = UNIT.check("sparsity", sparsity)
-    examples = None if data is None else examples_in(data)
     if is_by_weight(by):
         check_finite(weights := covered(model, min_size=min_size, exclude=exclude))
         pruned = working_copy(model)
         zero_smallest([pruned.get_parameter(name) for name in weights], sparsity)
     else:
-        first = list(islice(examples or (), 1))
-        examples = examples and chain(first, examples)
-        found, matrices = covered_channels(model, by, next(iter(first), None), min_size, exclude)
+        example, data = (None, None) if data is None else peek(data)
+        found, matrices = covered_channels(model, by, example, min_size, exclude)
         check_finite(matrices)
         found.zero_weakest(named_tensors(pruned := working_copy(model)), sparsity)
-    settle_statistics(model, pruned, examples)
+    settle_statistics(model, pruned, data)
     return pruned

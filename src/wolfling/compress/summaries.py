@@ -8,11 +8,11 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from wolfling.compress.copies import working_copy
-from wolfling.compress.examples import Example, call, probing, tensors_in
 from wolfling.compress.pruned_file import contents_of, savable
 from wolfling.compress.structured import layout_rules
 from wolfling.compress.tracing import PRODUCTS, Operation, unfused, watching
+from wolfling.probing.copies import working_copy
+from wolfling.probing.examples import Example, call, probing, tensors_in
 
 _BUFFERS, _ACTIVATIONS = "(buffers and header)", "(between activations)"
 

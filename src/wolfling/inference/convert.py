@@ -11,15 +11,15 @@ import torch
 from torch import nn
 
 from wolfling import jit
-from wolfling.compress.copies import Model, working_copy
 from wolfling.compress.coverage import check_model
-from wolfling.compress.examples import Example, call, probing
 from wolfling.inference.attention import SplitAttention
 from wolfling.inference.baking import bake_weights
 from wolfling.inference.folding import fold_norms
 from wolfling.inference.loading import match_layers
 from wolfling.inference.observation import Usage, observe
 from wolfling.inference.surgery import Surgery, is_attention, sparse_class
+from wolfling.probing.copies import Model, working_copy
+from wolfling.probing.examples import Example, call, probing
 
 _WORTH_TIMING = 0.4  # With fewer zeros, the nonzeros and their indices outweigh the dense weight.
 _MARGIN = 0.9  # A layer must save a tenth of its time, so that noise does not decide.

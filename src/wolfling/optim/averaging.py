@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from wolfling.probing import batch_norm
+
 if TYPE_CHECKING:
     from wolfling.optim.base import Optimizer
 
@@ -16,8 +18,6 @@ def averaged(
     optimizer: "Optimizer", model: nn.Module, data: Iterable[Any] | None
 ) -> Iterator[nn.Module]:
     """See `Optimizer.averaged`."""
-    from wolfling.probing import batch_norm
-
     groups = [group for group in optimizer.param_groups if group["ema"] is not None]
     if not groups:
         raise ValueError("this optimizer keeps no average: build it with ema=0.999 or the like")

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from wolfling.compress.copies import Model, working_copy
 from wolfling.compress.coverage import named_tensors
-from wolfling.compress.examples import Example, call, mapped, probing, tensors_in
 from wolfling.compress.narrowing import resize
 from wolfling.compress.structured.rules import is_elementwise
 from wolfling.compress.tracing import Operation, watching
 from wolfling.coupling import ChannelGroup
+from wolfling.probing.copies import Model, working_copy
+from wolfling.probing.examples import Example, call, mapped, probing, tensors_in
 
 Removal = Mapping[ChannelGroup, Tensor]
 """The indices of the channels that go from each group."""

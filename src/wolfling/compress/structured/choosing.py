@@ -5,10 +5,10 @@ from typing import Literal
 from torch import Tensor, nn
 
 from wolfling.compress.coverage import check_direct, check_model, named_tensors
-from wolfling.compress.examples import Example
 from wolfling.compress.guessing import guess_example
 from wolfling.compress.structured.shrinking import channels
 from wolfling.coupling import Channels
+from wolfling.probing.examples import Example
 from wolfling.selection import MIN_SIZE, Excluded, excluded
 
 By = Literal["weight", "filter"] | Channels

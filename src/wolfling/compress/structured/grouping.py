@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from wolfling.compress.copies import working_copy
 from wolfling.compress.coverage import named_tensors, stored_tensors
-from wolfling.compress.examples import Example, call, probing, tensors_in
 from wolfling.compress.structured import rules
 from wolfling.compress.structured.labels import Ids, Labels
 from wolfling.compress.tracing import Operation, unfused, watching
 from wolfling.coupling import ChannelGroup, Span, Whole, layer_of
+from wolfling.probing.copies import working_copy
+from wolfling.probing.examples import Example, call, probing, tensors_in
 
 UNREACHED = "which the example does not reach, may read them"
 

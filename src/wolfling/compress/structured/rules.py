@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wolfling.compress.examples import tensors_in
 from wolfling.compress.structured import layout_rules as layout
 from wolfling.compress.structured.labels import FIXED, Axis, Labels
 from wolfling.compress.tracing import PRODUCTS, Operation
+from wolfling.probing.examples import tensors_in
 
 NOT_UNDERSTOOD = "which is not understood"
 

@@ -6,13 +6,13 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from wolfling.compress.copies import Model
 from wolfling.compress.coverage import check_model, named_tensors
-from wolfling.compress.examples import Example
 from wolfling.compress.structured.checking import WHEN_NARROWER, failures, narrowed
 from wolfling.compress.structured.grouping import UNREACHED, trace_groups
 from wolfling.compress.structured.rules import NOT_UNDERSTOOD
 from wolfling.coupling import ChannelGroup, Channels, Whole
+from wolfling.probing.copies import Model
+from wolfling.probing.examples import Example
 
 
 def channels(model: nn.Module, example: Example) -> Channels:

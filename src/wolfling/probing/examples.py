@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -31,9 +32,19 @@ def mapped(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
 
 def examples_in(data: Iterable[Any]) -> Iterator[Example]:
     """Return each batch's input. A batch is that, a sequence that starts with it, or a dict."""
+    return (batch[0] if isinstance(batch, list | tuple) else batch for batch in _batches(data))
+
+
+def peek(data: Iterable[Any]) -> tuple[Example | None, Iterable[Any]]:
+    """Return the first batch's input, if there is one, and all the batches."""
+    first = list(islice(rest := _batches(data), 1))
+    return next(examples_in(first), None), chain(first, rest)
+
+
+def _batches(data: Iterable[Any]) -> Iterator[Any]:
     if isinstance(data, Tensor | Mapping | str):
         raise TypeError("data must be batches, such as a DataLoader or inputs.split(100).")
-    return (batch[0] if isinstance(batch, list | tuple) else batch for batch in data)
+    return iter(data)
 
 
 def tensors_in(value: Any, seen: set[int] | None = None) -> Iterator[Tensor]:

@@ -1,4 +1,4 @@
-"""The copy that compression works on, which must not lead back to the original.
+"""A copy of a model that does not lead back to the original.
 
 `copy.deepcopy` shares functions. So a compiled `forward`, a lambda or a hook that holds a layer
 would go on running the original's weights. Such functions are rebuilt around the copy.

@@ -1,0 +1,1 @@
+"""Copying a model and running it on examples, for the code that needs more than its weights."""
