@@ -68,7 +68,11 @@ ON_SETS = [
     for set_name, name, pairs in zip(SETS, _ON_SETS, cycle(_PAIRINGS))
     for pair in pairs
 ]
-every_build = pytest.mark.parametrize("build", ELEMENTWISE + ON_SETS)
+ON_MATRICES = [
+    pytest.param(partial(wf.Muon, backend=backend, state_dtype=dtype), id=f"Muon-{backend}-{name}")
+    for backend, dtype, name in [("auto", torch.float32, "float32"), ("torch", torch.int8, "int8")]
+]
+every_build = pytest.mark.parametrize("build", ELEMENTWISE + ON_SETS + ON_MATRICES)
 every_elementwise_build = pytest.mark.parametrize("build", ELEMENTWISE)
 
 

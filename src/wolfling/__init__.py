@@ -19,6 +19,8 @@ from wolfling.optim.backward import step_in_backward
 from wolfling.optim.base import Optimizer
 from wolfling.optim.classic import SGD, Adadelta, Adagrad, Adam, AdamW, NAdam, RMSprop
 from wolfling.optim.frank_wolfe import SFW, FWAdaBound
+from wolfling.optim.muon import Muon
+from wolfling.optim.muon_groups import muon_groups
 from wolfling.optim.reports import Diagnosis, diagnose, state_bytes
 from wolfling.optim.sensitive import GSAdam, GSRMSprop
 from wolfling.optim.sparsity import Sparsity
@@ -63,6 +65,7 @@ __all__ = [
     "L1Ball",
     "L2Ball",
     "LpBall",
+    "Muon",
     "NAdam",
     "NuclearBall",
     "Optimizer",
@@ -77,6 +80,7 @@ __all__ = [
     "factorize",
     "load_pruned",
     "low_rank_groups",
+    "muon_groups",
     "prune",
     "register_set",
     "save_pruned",

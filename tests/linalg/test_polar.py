@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support import noise, parameters
 
 import wolfling as wf
-from wolfling.linalg import NewtonSchulz, optimal_steps, polar, polar_factor
+from wolfling.linalg import NewtonSchulz, optimal_steps, orthogonalize, polar, products
 
 JORDAN = (3.4445, -4.7750, 2.0315)
 SPECTRA = {
@@ -19,12 +19,16 @@ SPECTRA = {
 }
 every_spectrum = pytest.mark.parametrize("spectrum", SPECTRA)
 # Direct steps, steps on the Gram matrix from either side, and products in strips.
-every_path = pytest.mark.parametrize("shape", [(40, 48), (24, 300), (90, 20), (260, 400)])
+every_path = pytest.mark.parametrize("shape", [(70, 80), (24, 300), (90, 20), (260, 400)])
 
 
 def with_spectrum(shape, spectrum, seed=0):
     u, values, vt = torch.linalg.svd(noise(shape, seed, torch.float64), full_matrices=False)
     return ((u * SPECTRA[spectrum](torch.arange(1.0, len(values) + 1).double())) @ vt).float()
+
+
+def polar_factor(matrix, method):
+    return orthogonalize([matrix], method)[0]
 
 
 def exact(matrix, steps):
@@ -54,19 +58,31 @@ def test_many_steps_on_the_gram_matrix_do_not_diverge(spectrum):
     assert values.max() < 1.14
 
 
-def test_each_matrix_of_a_stack_is_on_its_own(monkeypatch):
-    monkeypatch.setattr(polar, "BATCH_ENTRIES", 500)
-    stack = noise((2, 3, 30, 8), 0) * torch.tensor([1e-9, 0, 1e9]).view(3, 1, 1)
-    method = NewtonSchulz((JORDAN,) * 5)
-    alone = torch.stack([polar_factor(matrix, method) for matrix in stack.flatten(0, 1)])
-    torch.testing.assert_close(polar_factor(stack, method).flatten(0, 1), alone)
-    assert not alone[1].any()
+def test_tensors_that_share_calls_get_their_own_results(monkeypatch):
+    monkeypatch.setattr(polar, "BATCH_ENTRIES", 200)
+    shapes = [(8, 30), (70, 80), (30, 8), (8, 2, 3, 3), (80, 70), (8, 8), (1, 5)]
+    tensors = [10.0 ** (3 * i - 9) * noise(shape, i) for i, shape in enumerate(shapes)]
+    tensors += [tensors[3].contiguous(memory_format=torch.channels_last), tensors[0].T]
+    steps = (JORDAN,) * 5
+    zero, *results = orthogonalize([torch.zeros(8, 9), *tensors], NewtonSchulz(steps))
+    assert not zero.any()
+    for tensor, result in zip(tensors, results, strict=True):
+        assert error(result, exact(tensor.flatten(1), steps).view(tensor.shape)) < 1e-4
+    assert results[-2].stride() == tensors[-2].stride()
+
+
+@pytest.mark.parametrize(("rows", "sizes"), [(12, [4, 4, 4]), (11, [4, 4, 3]), (4, [4])])
+@pytest.mark.parametrize("columns", [3, 20])
+def test_each_block_of_rows_has_its_own_factor(rows, sizes, columns):
+    matrix, steps = noise((rows, columns), 0), (JORDAN,) * 5
+    (result,) = orthogonalize([matrix], NewtonSchulz(steps), block_rows=5)
+    assert error(result, torch.cat([exact(block, steps) for block in matrix.split(sizes)])) < 1e-4
 
 
 @every_spectrum
 def test_bfloat16_never_meets_steps_on_the_gram_matrix(spectrum, monkeypatch):
-    monkeypatch.setattr(polar, "cpu_has_bfloat16", lambda: True)
-    monkeypatch.setattr(polar, "STRIP", 16)
+    monkeypatch.setattr(products, "cpu_has_bfloat16", lambda: True)
+    monkeypatch.setattr(polar, "SMALL_SIDE", 16)
     matrix = with_spectrum((24, 72), spectrum)
     rough = polar_factor(matrix, NewtonSchulz((JORDAN,) * 5, rough=True))
     assert rough.equal(rough.bfloat16().float())

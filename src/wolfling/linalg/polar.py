@@ -1,28 +1,34 @@
 """The polar factor of a matrix, by Newton-Schulz steps.
 
-The polar factor of `X = U·S·Vᵀ` is `U·Vᵀ`. A Newton-Schulz step `X ← a·X + (b·R + c·R²)·X`, where
+The polar factor of `X = U·S·Vᵀ` is `U·Vᵀ`. A Newton-Schulz step `X ← (a + b·R + c·R²)·X`, where
 `R = X·Xᵀ`, maps each singular value s to `a·s + b·s³ + c·s⁵` and keeps the singular vectors. A few
 such steps bring the singular values near 1, at the cost of matrix products alone.
+
+A long matrix need not take part in every step. If P is a step's polynomial in R, the next Gram
+matrix is `P·R·P`, so the steps run on small squares and X is multiplied once, at the end. This
+squares the condition number: it is safe in float32, and diverges in bfloat16.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from wolfling._compat import cpu_has_bfloat16
+from wolfling.linalg import products
+from wolfling.linalg.products import quadratic, symmetric_product
 from wolfling.linalg.quintics import Quintic
 
 GRAM_ASPECT = 1.5
 """From this ratio of the sides, steps on the Gram matrix take less arithmetic than direct ones."""
 GRAM_GAIN = 1000
-"""How far such steps may stretch a singular value before their rounding errors grow too."""
-STRIP = 128
-"""The rows of a symmetric product that are computed in one call."""
-BATCH_ENTRIES = 2**19
-"""On a CPU, matrices share a call until they hold this many entries, which fit the cache."""
+"""How far steps on one Gram matrix may stretch a singular value, and so its rounding error."""
+SMALL_SIDE = 64
+"""Up to this short side, calls cost more than arithmetic, so it pays most to share them."""
+BATCH_ENTRIES = 2**18
+"""On a CPU, matrices share calls until their Gram matrices have this many entries."""
 
 
 @dataclass(frozen=True)
@@ -46,78 +52,99 @@ class NewtonSchulz:
     rough: bool = False
 
 
-def polar_factor(matrices: Tensor, method: NewtonSchulz) -> Tensor:
-    """Approximate the polar factor of a matrix, or of each in a stack, in float32 or float64."""
-    stack = matrices.reshape(-1, *matrices.shape[-2:])
-    result = torch.empty(stack.shape, dtype=stack.dtype, device=stack.device)
-    tall = stack.shape[1] > stack.shape[2]
-    sources, targets = (stack.mT, result.mT) if tall else (stack, result)
-    size = max(1, BATCH_ENTRIES // stack[0].numel()) if stack.is_cpu else len(stack)
-    with torch.autocast(stack.device.type, enabled=False):
-        for source, target in zip(sources.split(size), targets.split(size), strict=True):
-            _iterate(source, method, target)
-    return result.view(matrices.shape)
+Route = Callable[[list[Tensor], NewtonSchulz], Sequence[Tensor]]
 
 
-def _iterate(x: Tensor, method: NewtonSchulz, out: Tensor) -> None:
-    """Write the polar factors of a stack of matrices that have no more rows than columns."""
-    if method.rough and _gains_from_bfloat16(x):
-        norm = torch.linalg.matrix_norm(x, keepdim=True)
-        x = (x / norm.clamp(min=method.eps)).bfloat16()
-    gram = _symmetric_product(x, x.mT)
-    scale = _squared_scale(gram, method)
-    gram *= scale
-    gram.diagonal(0, 1, 2).add_(method.ridge)
-    if x.shape[2] < GRAM_ASPECT * x.shape[1] or not _multiplies_precisely(x):
-        x = x * scale.sqrt()
-        for index, (a, b, c) in enumerate(method.steps):
-            gram = _symmetric_product(x, x.mT) if index else gram
-            x = torch.baddbmm(x, _higher_terms(gram, b, c), x, beta=a)
-        out.copy_(x)
-        return
-    first, *restarts = _runs(method.steps)
-    factor = _gram_steps(gram, first).mul_(scale.sqrt())
-    for steps in restarts:
-        x = factor @ x
-        factor = _gram_steps(_symmetric_product(x, x.mT), steps)
-    if out.is_contiguous():
-        torch.bmm(factor, x, out=out)
-    else:
-        torch.bmm(x.mT, factor.mT, out=out.mT)
+def polar_factors(stacks: Sequence[Tensor], method: NewtonSchulz) -> list[Tensor]:
+    """Approximate the polar factor of every matrix in some stacks of float32 or float64."""
+    wide = [x.mT if x.shape[1] > x.shape[2] else x for x in stacks]
+    alike: dict[tuple[Route, Hashable], list[int]] = defaultdict(list)
+    for index, x in enumerate(wide):
+        route = _route(x, method)
+        sides = x.shape[1] if route is _on_gram else x.shape[1:]
+        alike[route, (sides, x.dtype, x.device)].append(index)
+    results: dict[int, Tensor] = {}
+    for (route, _), indices in alike.items():
+        first = wide[indices[0]]
+        size = max(1, BATCH_ENTRIES // first.shape[1] ** 2) if first.is_cpu else len(indices)
+        with torch.autocast(first.device.type, enabled=False):
+            for batch in (indices[start : start + size] for start in range(0, len(indices), size)):
+                results.update(zip(batch, route([wide[i] for i in batch], method), strict=True))
+    return [results[i] if wide[i] is x else results[i].mT for i, x in enumerate(stacks)]
 
 
-def _squared_scale(gram: Tensor, method: NewtonSchulz) -> Tensor:
-    """The factor on each Gram matrix that brings its eigenvalues into [0, 1]."""
-    energy = gram.diagonal(0, 1, 2).sum(1).view(-1, 1, 1)
-    scale = 1 / energy.clamp(min=method.eps**2)
-    if method.tight:  # No Gram matrix of trace 1 has a smaller norm than this floor.
-        floor = gram.shape[1] ** -0.5
-        scale /= torch.linalg.matrix_norm(gram * scale, keepdim=True).clamp(min=floor)
-    return scale
+def _route(x: Tensor, method: NewtonSchulz) -> Route:
+    """Choose the fastest way to take the steps that is precise enough."""
+    _, short, long = x.shape
+    may_round = method.rough and x.dtype == torch.float32 and short > SMALL_SIDE
+    if may_round and (long < 4 * short or not x.is_cpu) and products.has_fast_bfloat16(x):
+        return _in_bfloat16
+    gram_pays = long >= GRAM_ASPECT * short or short <= SMALL_SIDE
+    return _on_gram if gram_pays and products.multiplies_precisely(x) else _directly
+
+
+def _on_gram(stacks: list[Tensor], method: NewtonSchulz) -> list[Tensor]:
+    """Take the steps on the Gram matrices, which need only their short side in common."""
+    counts = [len(x) for x in stacks]
+    for index, steps in enumerate(_runs(method.steps)):
+        gram = _joined([symmetric_product(x, x.mT) for x in stacks])
+        scale = 1 if index else _normalize(gram, method)
+        factors = _gram_steps(gram, steps).mul_(scale).split_with_sizes(counts)
+        stacks = list(map(_product_laid_out_alike, factors, stacks))
+    return stacks
+
+
+def _directly(stacks: list[Tensor], method: NewtonSchulz) -> Sequence[Tensor]:
+    """Take the steps on the matrices themselves, which have one shape."""
+    x = _joined(stacks)
+    gram = symmetric_product(x, x.mT)
+    x = x * _normalize(gram, method)
+    return _direct_steps(x, gram, method.steps).split_with_sizes([len(x) for x in stacks])
+
+
+def _in_bfloat16(stacks: list[Tensor], method: NewtonSchulz) -> Sequence[Tensor]:
+    """Take direct steps as `torch.optim.Muon` does, though the scaling is in full precision."""
+    x = _joined(stacks)
+    x = (x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=method.eps)).bfloat16()
+    x = _direct_steps(x, x @ x.mT, method.steps)
+    return x.float().split_with_sizes([len(x) for x in stacks])
+
+
+def _normalize(gram: Tensor, method: NewtonSchulz) -> Tensor:
+    """Bring the Gram matrices' eigenvalues into [0, 1], and return the factor that this is on X."""
+    diagonal = gram.diagonal(0, 1, 2)
+    squared_norm = diagonal.sum(1).view(-1, 1, 1).clamp_(min=method.eps**2)
+    gram /= squared_norm
+    if method.tight:  # No Gram matrix of trace 1 has a smaller norm than the floor here.
+        rest = torch.linalg.matrix_norm(gram, keepdim=True).clamp_(min=gram.shape[1] ** -0.5)
+        gram /= rest
+        squared_norm *= rest
+    if method.ridge:
+        diagonal += method.ridge
+    return squared_norm.rsqrt_()
+
+
+def _direct_steps(x: Tensor, gram: Tensor, steps: Sequence[Quintic]) -> Tensor:
+    for index, (a, b, c) in enumerate(steps):
+        gram = symmetric_product(x, x.mT) if index else gram
+        x = torch.baddbmm(x, quadratic(gram, b, c), x, beta=a)
+    return x
 
 
 def _gram_steps(gram: Tensor, steps: Sequence[Quintic]) -> Tensor:
-    """Return the small matrix Q for which the steps turn X into Q·X, from `X·Xᵀ` alone."""
-    factor = step = _step_matrix(gram, *steps[0])
+    """Return the small matrix Q for which the steps turn X into Q·X."""
+    factor = step = _polynomial(gram, *steps[0])
     for coefficients in steps[1:]:
-        gram = _symmetric_product(_symmetric_product(step, gram), step)
-        step = _step_matrix(gram, *coefficients)
+        gram = symmetric_product(symmetric_product(step, gram), step)
+        step = _polynomial(gram, *coefficients)
         factor = torch.bmm(step, factor)  # Mirroring half of it would spread its rounding errors.
     return factor
 
 
-def _step_matrix(gram: Tensor, a: float, b: float, c: float) -> Tensor:
-    """`a + b·R + c·R²`."""
-    step = _higher_terms(gram, b, c)
+def _polynomial(gram: Tensor, a: float, b: float, c: float) -> Tensor:
+    step = quadratic(gram, b, c)
     step.diagonal(0, 1, 2).add_(a)
     return step
-
-
-def _higher_terms(gram: Tensor, b: float, c: float) -> Tensor:
-    """`b·R + c·R²`."""
-    if not _splits(gram):
-        return torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-    return _symmetric_product(gram, gram).mul_(c).add_(gram, alpha=b)
 
 
 def _runs(steps: Sequence[Quintic]) -> Iterator[list[Quintic]]:
@@ -131,41 +158,10 @@ def _runs(steps: Sequence[Quintic]) -> Iterator[list[Quintic]]:
     yield run
 
 
-def _symmetric_product(left: Tensor, right: Tensor) -> Tensor:
-    """Multiply two stacks whose products are symmetric, computing little more than a triangle."""
-    if not _splits(left):
-        return torch.bmm(left, right)
-    count, side, _ = left.shape
-    product = left.new_empty(count, side, side)
-    for start in range(0, side, STRIP):
-        stop = start + STRIP
-        strip = torch.bmm(left[:, start:stop], right[:, :, start:])
-        product[:, start:stop, start:] = strip
-        product[:, stop:, start:stop] = strip[:, :, STRIP:].mT
-    return product
+def _product_laid_out_alike(factor: Tensor, x: Tensor) -> Tensor:
+    """Return `factor·X`, transposed in memory if X is."""
+    return torch.bmm(factor, x) if x.is_contiguous() else torch.bmm(x.mT, factor.mT).mT
 
 
-def _splits(x: Tensor) -> bool:
-    """Whether the arithmetic that symmetry saves is worth the further calls."""
-    return x.is_cpu and x.dtype != torch.bfloat16 and x.shape[1] >= 2 * STRIP
-
-
-def _multiplies_precisely(x: Tensor) -> bool:
-    """Whether products keep the 24 bits without which steps on the Gram matrix diverge."""
-    if x.dtype != torch.float32:
-        return x.dtype == torch.float64
-    backend = torch.backends.mkldnn if x.is_cpu else torch.backends.cuda
-    precision = backend.matmul.fp32_precision  # type: ignore[attr-defined]
-    if precision == "tf32" and x.is_cpu:
-        return not cpu_has_bfloat16()  # Older CPUs ignore the request.
-    return precision in ("none", "ieee")
-
-
-def _gains_from_bfloat16(x: Tensor) -> bool:
-    """Whether direct steps in bfloat16 are faster than the best steps in float32."""
-    _, short, long = x.shape
-    if x.dtype != torch.float32 or short < STRIP:
-        return False
-    if x.is_cuda:
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return x.is_cpu and long < 4 * short and cpu_has_bfloat16()
+def _joined(stacks: list[Tensor]) -> Tensor:
+    return torch.cat(stacks) if len(stacks) > 1 else stacks[0]

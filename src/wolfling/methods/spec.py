@@ -50,6 +50,11 @@ class StepSpec:
     def free(self) -> Self:
         return replace(self, method=FREE)
 
+    @cached_property
+    def _for_vectors(self) -> Self:
+        return replace(self, rule=self.rule.for_vectors) if self.rule.for_vectors else self
+
     def for_tensor(self, weight: Tensor) -> Self:
-        """Return this spec, less its method if that does not apply to `weight`."""
-        return self if self.method.covers(weight) else self.free
+        """Return this spec with the rule for `weight`, less its method if that does not apply."""
+        spec = self if weight.ndim > 1 else self._for_vectors
+        return spec if self.method.covers(weight) else spec.free

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -111,7 +112,7 @@ def copy_state(saved: Any, param: Tensor, spec: StepSpec) -> stored.Stored:
         elif value is not None:
             state[name] = value
     engine_state.check(state, param, spec.slots)
-    _check_whole(state, spec)
+    _check_whole(state, replace(spec, rule=spec.for_tensor(strides.real(param)).rule))
     for name in state:
         if scales_of(name) in state:
             stored.pair(state, name)

@@ -54,6 +54,7 @@ class Rule:
     takes_sparse: bool
     decouples_decay: bool
     second_moment: str | None
+    for_vectors: "Rule | None"
 
 
 def rule(
@@ -63,6 +64,7 @@ def rule(
     takes_sparse: bool = False,
     decouples_decay: bool = False,
     second_moment: str | None = None,
+    for_vectors: Rule | None = None,
 ) -> Callable[[MoveFunction], Rule]:
     """Declare a rule.
 
@@ -73,6 +75,7 @@ def rule(
         decouples_decay: Whether weight decay always joins the move, not the gradient. A rule
             that leaves the choice to its user has the option `decoupled_weight_decay`.
         second_moment: The slot in which it accumulates squared gradients, if it does.
+        for_vectors: A rule with the same options that steps tensors of under two dimensions.
     """
-    flags = takes_sparse, decouples_decay, second_moment
+    flags = takes_sparse, decouples_decay, second_moment, for_vectors
     return lambda move: Rule(move, state or {}, options or {}, *flags)

@@ -12,7 +12,7 @@ from wolfling import ops
 from wolfling.linalg import (
     NewtonSchulz,
     optimal_steps,
-    polar_factor,
+    orthogonalize,
     singular_vectors,
     squared_singular_values,
 )
@@ -111,21 +111,21 @@ class SpectralBall(LayerBall):
         return max(float(self.norm(x)), typical_bound(x) * edge)
 
     def unit_lmo(self, direction: Value, warm: Value = None) -> Value:
-        return ops.call_torch(polar_vertex, -direction)
+        return ops.call_torch(polar_vertices, -direction, batched=True)
 
     def project(self, x: Tensor) -> Tensor:
         return with_singular_values(x, lambda z: z.clamp(max=self.absolute_radius()))
 
 
-def polar_vertex(descent: Tensor) -> Tensor:
-    """The point of the unit spectral ball whose inner product with `descent` is largest."""
-    if descent.dtype == torch.float64:
+def polar_vertices(descents: list[Tensor]) -> list[Tensor]:
+    """The points of the unit spectral ball whose inner products with these are largest."""
+    if descents[0].dtype == torch.float64:
         method = NewtonSchulz(optimal_steps(1e-3, 8), tight=True)
     else:
         *steps, (a, b, c) = optimal_steps(4e-3, 5)
         room = 0.999  # For the rounding errors of the last products.
         method = NewtonSchulz((*steps, (room * a, room * b, room * c)), tight=True, ridge=2e-6)
-    return polar_factor(as_matrix(descent), method).view(descent.shape)
+    return orthogonalize(descents, method)
 
 
 def on_short_side(x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
