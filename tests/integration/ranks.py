@@ -24,10 +24,11 @@ CASES = {
     "FWAdaBound, int8": (wf.FWAdaBound, {"state_dtype": torch.int8}),
     "FWAdaBound, ball": (wf.FWAdaBound, {"constraint": wf.L2Ball(scale=0.9, ramp=2)}),
     "Adam, projected": (wf.Adam, {"constraint": wf.L1Ball(scale=0.9), "method": "project"}),
+    "Muon": (wf.Muon, {}),
     "SFW": (wf.SFW, {"constraint": SETS["KSupport"]()}),
     **{name: (wf.SGD, SMOOTH | {"constraint": make()}) for name, make in SETS.items()},
 }
-RESUMED = ["FWAdaBound", "NAdam, bf16", "KSupport", "SpectralKSupport"]
+RESUMED = ["FWAdaBound", "Muon", "NAdam, bf16", "KSupport", "SpectralKSupport"]
 
 
 def network():

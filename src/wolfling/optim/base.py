@@ -251,8 +251,15 @@ class Optimizer(torch.optim.Optimizer):
         for number, group in enumerate(self.param_groups):
             for index, candidate in enumerate(group["params"]):
                 if candidate is param:
-                    names = group.get("param_names")
-                    return names[index] if names else f"parameter {index} of group {number}"
+                    if names := group.get("param_names"):
+                        return names[index]
+                    model = self._groups.model()
+                    known = (
+                        {p: name for name, p in model.named_parameters()}
+                        if model is not None
+                        else {}
+                    )
+                    return known.get(param, f"parameter {index} of group {number}")
         raise ValueError("this is not a parameter of this optimizer")
 
     def _groups_of(self, model: nn.Module) -> ParamsT:

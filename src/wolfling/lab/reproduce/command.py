@@ -10,6 +10,7 @@ from wolfling.lab.data import Location
 from wolfling.lab.report import Row, Section
 from wolfling.lab.reproduce import fwadabound as fw
 from wolfling.lab.reproduce.gradient_sensitive import run_mnist
+from wolfling.lab.reproduce.muon import FIRST_RATES, run_muon
 from wolfling.lab.reproduce.normalized_factor import run_factors
 from wolfling.lab.reproduce.reddi import run_reddi
 from wolfling.lab.reproduce.regret import run_slopes
@@ -118,6 +119,24 @@ def small_state(
     """Train with fp32, bf16 and int8 state on MNIST, CIFAR-10, Penn Treebank and Fashion-MNIST."""
     study = Study("Reproduce small state", seeds, out, device)
     run_states(study, Location(data, download))
+    study.publish()
+
+
+@app.command()
+def muon(
+    task: Annotated[
+        list[str] | None,
+        typer.Option(help=f"Of {', '.join(FIRST_RATES)}. May be repeated.", show_default="all"),
+    ] = None,
+    seeds: arguments.Seeds = 3,
+    data: arguments.Data = None,
+    download: arguments.Download = False,
+    out: arguments.Out = arguments.RESULTS,
+    device: arguments.Device = "cpu",
+) -> None:
+    """Find how much sooner Muon reaches tuned AdamW's score, from scratch and in fine-tuning."""
+    study = Study("Reproduce Muon", seeds, out, device)
+    run_muon(study, Location(data, download), list(dict.fromkeys(task or FIRST_RATES)))
     study.publish()
 
 
