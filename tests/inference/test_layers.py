@@ -9,7 +9,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pruned import assert_same_outputs, converted
+from pruned import assert_same_outputs, converted, needs_kernels
 from torch import nn
 
 from wolfling.inference import plans
@@ -107,6 +107,7 @@ def test_the_output_has_torchs_memory_format(size, of_weight, of_input):
     assert converted(dense, x)(x).stride() == dense(x).stride()
 
 
+@needs_kernels
 def test_a_nan_stays_in_its_own_sample_and_threads_change_no_bit():
     x = torch.randn(5, 8, 7, 7)
     sparse = converted(nn.Conv2d(8, 300, 3, padding=1), x)
@@ -140,7 +141,12 @@ def test_no_byte_outside_the_input_is_read():
         (torch.ones(2, 3, 5, 5), ValueError, "takes 4 features or channels"),
         (torch.ones(2, 4, 2, 5), ValueError, "smaller than the kernel"),
         (torch.ones(4, 5), ValueError, "takes 3 or 4 dimensions"),
-        (torch.ones(()).expand(2**20, 4, 99, 99), ValueError, "Split the batch"),
+        pytest.param(
+            torch.ones(()).expand(2**20, 4, 99, 99),
+            ValueError,
+            "Split the batch",
+            marks=needs_kernels,
+        ),
     ],
 )
 def test_inputs_that_cannot_be_served_are_named(x, error, message):

@@ -7,7 +7,7 @@ import torch
 import zoo
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pruned import assert_same_outputs, converted, sparse_names, thinned
+from pruned import assert_same_outputs, converted, needs_kernels, sparse_names, thinned
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
@@ -48,6 +48,7 @@ def mlp():
     return thinned(nn.Sequential(nn.Linear(30, 30), nn.Linear(30, 30), nn.Linear(30, 30)))
 
 
+@needs_kernels
 def test_only_layers_that_gain_become_sparse(monkeypatch):
     model, answers = mlp(), iter([False, True])
     nn.init.normal_(model[0].weight)  # Without zeros, it is not even timed.
@@ -56,6 +57,7 @@ def test_only_layers_that_gain_become_sparse(monkeypatch):
     assert sparse_names(wf.to_sparse(model, torch.ones(30), min_sparsity=0.5)) == ["1", "2"]
 
 
+@needs_kernels
 def test_a_transformer_that_loses_more_than_it_gains_stays_dense(monkeypatch):
     model, example = zoo.build("transformer_encoder")
 

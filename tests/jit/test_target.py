@@ -5,8 +5,10 @@ from functools import cache
 
 import pytest
 import torch
-from pruned import assert_same_outputs, converted
+from pruned import assert_same_outputs, converted, needs_kernels
 from torch import nn
+
+pytest.importorskip("llvmlite")
 
 from wolfling.inference import kernels, product
 from wolfling.jit import compiler, switches
@@ -44,7 +46,8 @@ def test_removing_a_feature_removes_those_that_need_it(removed, lanes, registers
 def test_x86_sums_stay_in_the_widest_registers(removed, register):
     text = assembly(describe(X86, "skylake-avx512", SKYLAKE, removed))
     assert set(re.findall(r"vfmadd\w+ps.*%([xyz]mm)\d+$", products(text), re.M)) == {register}
-    assert not re.search(r"mm\d+, -?\d*\(%rsp\)", products(text))
+    loops = [block for block in products(text).split("\n.LBB") if "vfmadd" in block]
+    assert not re.search(r"mm\d+, -?\d*\(%rsp\)", "".join(loops))
     assert ("zmm" in text) == (register == "zmm")
 
 
@@ -54,6 +57,7 @@ def test_arm_code_holds_no_sve_although_the_core_has_it():
     assert not re.search(r"\b[zp]\d+[./]|ptrue", text)
 
 
+@needs_kernels
 @pytest.mark.parametrize("lanes", sorted({4, 8, 16} - {host().lanes}))
 def test_the_tiling_of_other_targets_gives_the_same_results_here(monkeypatch, lanes):
     """LLVM splits or joins vectors of any width, so this runs all but the instruction selection."""

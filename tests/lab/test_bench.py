@@ -5,9 +5,11 @@ from functools import partial
 
 import pytest
 import torch
+from pruned import needs_kernels
 from support import parameters
 from torch import nn
 
+from wolfling import jit
 from wolfling.lab.bench import inference_suite, loop_suite, matchups, memory, shapes, tables
 from wolfling.lab.bench.command import bench
 from wolfling.lab.errors import InputError
@@ -32,7 +34,7 @@ def test_the_table_has_ratios_and_bytes(results, tmp_path, made_up_times, where)
     assert ours["speed / fastest peer"]["mean"] == pytest.approx(1 / 4)
     assert peer["speed / fused Adam"]["mean"] == pytest.approx(4 / 5)
     assert [round(row["state, bytes / weight"]) for row in rows] == [12, 6, 3, 12, 8]
-    assert ours["peak, bytes / weight"] == ours["state, bytes / weight"]
+    assert ours["peak, bytes / weight"] == ours["state, bytes / weight"] or not jit.available()
     assert peer["peak, bytes / weight"] > peer["state, bytes / weight"]
 
 
@@ -109,6 +111,7 @@ def test_the_shapes_are_those_of_the_published_networks():
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="It reads the peak from getrusage.")
+@needs_kernels
 def test_the_compiler_costs_a_small_model_memory_and_a_large_one_saves_it():
     first, *_, last = memory.ways().items()
     _, (peer, ours) = memory.compare(dict([first, last]), widths=(16, 1024))
