@@ -73,6 +73,12 @@ def test_runs_aim_at_the_right_levels_and_are_not_repeated(task, tmp_path, plan,
     assert again.reuse.startswith(f"Reused {1 + len(goals)} of {1 + len(goals)} runs")
 
 
+def test_every_built_in_method_reaches_its_level(task, tmp_path):
+    dense, *points = compress(task, levels=[0.9], rates=[1], seeds=1, out=tmp_path).points
+    assert len(points) >= 7
+    assert all(p.seeds[0].file_bytes < dense.seeds[0].file_bytes / 2 for p in points)
+
+
 def test_each_method_searches_for_its_rate_at_the_deepest_level(task, tmp_path):
     def timid(model, level, lr):
         return torch.optim.Adam([{"params": model.parameters(), "level": level}], lr / 1000)
@@ -106,7 +112,7 @@ def test_bad_settings_are_refused_before_training(task, tmp_path, options, messa
 
 
 @pytest.mark.parametrize(("by", "level"), [("weight", "0.98"), ("filter", "0.8"), ("rank", "0.9")])
-def test_on_digits_training_in_the_ball_beats_cutting_adam(tmp_path, by, level):
+def test_on_digits_our_method_beats_compressing_adams_model(tmp_path, by, level):
     command = (
         f"compress digits --by {by} --levels {level} --epochs 8 --seeds 1 --rates 1 --out".split()
     )

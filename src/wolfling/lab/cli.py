@@ -8,6 +8,7 @@ import typer
 from wolfling.lab import arguments, comparison, summary
 from wolfling.lab.bench.command import bench
 from wolfling.lab.compression.command import compress
+from wolfling.lab.demo import demo
 from wolfling.lab.notation import parse_contenders
 from wolfling.lab.reproduce.command import app as reproduce
 from wolfling.lab.tasks import load_task
@@ -56,5 +57,6 @@ def compare(
 
 
 app.command()(compress)
+app.command()(demo)
 app.command()(bench)
 app.add_typer(reproduce, name="reproduce")

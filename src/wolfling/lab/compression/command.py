@@ -7,6 +7,7 @@ from typer import Option
 
 from wolfling.lab import arguments
 from wolfling.lab.compression import comparison, summary
+from wolfling.lab.compression.contenders import built_in
 from wolfling.lab.compression.measurement import By
 from wolfling.lab.errors import InputError
 from wolfling.lab.tasks import load_task
@@ -21,17 +22,18 @@ def compress(
     ] = None,
     methods: Annotated[
         str | None,
-        Option(help="Some of wolfling,gradual,sfw,adam; by rank, adamw replaces gradual."),
+        Option(help=f"By weight, some of {','.join(built_in('weight'))}.", show_default="all"),
     ] = None,
     rates: Annotated[
         str | None,
         Option(help="Multiples of each method's rate, as in 0.5,1,2.", show_default="a search"),
     ] = None,
     aim: Annotated[
-        float | None, Option(help="The level that the one run trains for.", show_default="deepest")
+        float | None,
+        Option(help="The level that a ball's one run trains for.", show_default="deepest"),
     ] = None,
     per_level: Annotated[
-        bool, Option("--per-level", help="Train once for each level, as gradual pruning must.")
+        bool, Option("--per-level", help="Give the balls a run for each level too.")
     ] = False,
     epochs: arguments.Epochs = None,
     seeds: arguments.Seeds = 3,
@@ -40,7 +42,7 @@ def compress(
     out: arguments.Out = arguments.RESULTS,
     device: arguments.Device = "cpu",
 ) -> None:
-    """Train a task once, prune or factorize it, and compare with the usual methods."""
+    """Compare ways to prune or factorize a model, by score, file size and latency."""
     shares = None if levels is None else _numbers("--levels", levels)
     multiples = None if rates is None else _numbers("--rates", rates)
     loaded = load_task(task, data, download)

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean
 
-from wolfling.lab.compression.contenders import ADAM, USUAL_RATE, built_in
+from wolfling.lab.compression.contenders import ADAM, USUAL_RATE, built_in, by_default
 from wolfling.lab.compression.measurement import LEVELS, By, Measurement, compressed, measure
 from wolfling.lab.contenders import Contender, parameters
 from wolfling.lab.errors import InputError
@@ -134,7 +134,7 @@ def _contenders(by: By, wanted: Sequence[str | Contender] | None) -> list[Conten
     known = built_in(by)
     contenders = [
         item if isinstance(item, Contender) else known[check_choice("method", item, tuple(known))]
-        for item in (known if wanted is None else wanted)
+        for item in (by_default(by) if wanted is None else wanted)
     ]
     names = [contender.name for contender in contenders]
     if not names or len({DENSE, *names}) <= len(names):

@@ -5,6 +5,7 @@ for each level. One that takes `aim` gets one run, which is compressed to every 
 that takes neither. Any of them may take `by`.
 """
 
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ import wolfling as wf
 from wolfling.compress.groups import Groups
 from wolfling.lab.compression.gradual import GradualPruning
 from wolfling.lab.compression.measurement import By
+from wolfling.lab.compression.pat import pruning_aware
 from wolfling.lab.contenders import Contender
 
 USUAL_RATE = 5e-3
@@ -28,21 +30,39 @@ def built_in(by: By) -> dict[str, Contender]:
         decayed = Contender("AdamW, decay 1", torch.optim.AdamW, {"lr": 2e-3, "weight_decay": 1})
         ball = Contender("Adam in SpectralKSupport", adam_in_balls, {"lr": 1e-3})
         return {"wolfling": ball, "adamw": decayed, "sfw": sfw, "adam": ADAM}
-    name = "Adam in KSupport" if by == "weight" else "Adam in GroupKSupport"
+    usual = {"lr": USUAL_RATE}
+    gradual = Contender("gradual pruning", _gradual, usual)
+    if by == "filter":
+        ball = Contender("Adam in GroupKSupport", adam_in_balls, usual)
+        return {"wolfling": ball, "gradual": gradual, "sfw": sfw, "adam": ADAM}
     return {
-        "wolfling": Contender(name, adam_in_balls, {"lr": USUAL_RATE}),
-        "gradual": Contender("gradual pruning", _gradual, {"lr": USUAL_RATE}),
+        "wolfling": Contender("Sparsity", _sparsity, usual),
+        "uniform": Contender("Sparsity, uniform", _sparsity, usual | {"uniform": True}),
+        "ksupport": Contender("Adam in KSupport", adam_in_balls, usual),
+        "gradual": gradual,
+        "lamp": Contender("gradual pruning, LAMP", _gradual, usual | {"score": "lamp"}),
+        "pat": Contender("torchao PAT", _pat, usual),
         "sfw": sfw,
         "adam": ADAM,
     }
+
+
+def by_default(by: By) -> list[str]:
+    """Name the contenders that run when none are asked for: all that are installed."""
+    return [name for name in built_in(by) if name != "pat" or find_spec("torchao")]
+
+
+def _sparsity(
+    model: nn.Module, level: float, total_steps: int, lr: float, **options: Any
+) -> Optimizer:
+    return wf.Adam(model.parameters(), lr, sparsity=wf.Sparsity(level, total_steps, **options))
 
 
 def adam_in_balls(
     model: nn.Module, by: By, aim: float, total_steps: int, lr: float, **options: Any
 ) -> Optimizer:
     """Build Adam on `sparse_groups` or `low_rank_groups`."""
-    groups = _groups(model, by, aim, total_steps, lr=(10 if by == "rank" else 8) * lr)
-    return wf.Adam(groups, lr=lr, **options)
+    return wf.Adam(_groups(model, by, aim, total_steps), lr=lr, **options)
 
 
 def _sfw(model: nn.Module, by: By, aim: float, total_steps: int, lr: float) -> Optimizer:
@@ -57,6 +77,12 @@ def _groups(model: nn.Module, by: By, aim: float, total_steps: int, **options: A
     return wf.sparse_groups(model, aim, by=by, ramp=ramp, **options)
 
 
-def _gradual(model: nn.Module, by: By, level: float, total_steps: int, lr: float) -> Optimizer:
+def _gradual(
+    model: nn.Module, by: By, level: float, total_steps: int, lr: float, **options: Any
+) -> Optimizer:
     assert by != "rank"
-    return GradualPruning(model, by, level, total_steps, lr)
+    return GradualPruning(model, by, level, total_steps, lr, **options)
+
+
+def _pat(model: nn.Module, level: float, total_steps: int, lr: float) -> Optimizer:
+    return pruning_aware(model, level, total_steps, lr)

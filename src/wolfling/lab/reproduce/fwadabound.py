@@ -28,15 +28,16 @@ def contenders(workload: Workload, *, full: bool) -> list[Contender]:
     adam_rates = PAPER_RATES if full else workload.adam_rates
     fw_rates = workload.fw_rates if full else workload.fw_rates[1:-1]
     projected = {"lr": paper_rates, "constraint": wf.Box(), "method": "project"}
-    as_printed = {"lr": 1e-3, "safeguards": False}
+    boxed = {"lr": 1e-3, "constraint": wf.Box()}  # The paper's set does not grow.
+    as_printed = boxed | {"safeguards": False}
     bound = {"final_lr": workload.final_lr}
     entries: list[tuple[str, Any, dict[str, Any], schedules.Schedule | None]] = [
         ("OGD", wf.SGD, projected, None),
         ("Adam, lr/√t", wf.Adam, projected, schedules.inverse_sqrt),
         ("AdaBound, lr/√t", wf.AdaBound, projected | bound, schedules.inverse_sqrt),
         ("FWAdaBound, as printed", wf.FWAdaBound, as_printed, schedules.constant),
-        ("FWAdaBound", wf.FWAdaBound, {"lr": 1e-3}, None),
-        ("FWAdaBound, tuned", wf.FWAdaBound, {"lr": fw_rates}, None),
+        ("FWAdaBound", wf.FWAdaBound, boxed, None),
+        ("FWAdaBound, tuned", wf.FWAdaBound, boxed | {"lr": fw_rates}, None),
         ("AdaBound", wf.AdaBound, {"lr": adam_rates, **bound}, None),
         ("Adam", wf.Adam, {"lr": adam_rates}, None),
     ]
