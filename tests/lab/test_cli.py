@@ -33,10 +33,10 @@ def task():
 def test_compare_learns_digits_on_the_fused_path(results, tmp_path):
     found = results("compare", "digits", "--epochs", "2", "--seeds", "1", out=tmp_path)
     rows = found["tables"]["digits"]
-    assert [row["optimizer"] for row in rows] == ["AdamW", "FWAdaBound", "GSAdam"]
+    assert [row["optimizer"] for row in rows] == ["AdamW", "Muon", "FWAdaBound", "GSAdam"]
     assert found["tables"]["Time to the baseline's score"][0]["speed-up"] == 1
     assert all(row["accuracy"]["mean"] > 80 and row["back end"] == "fused" for row in rows)
-    assert rows[1]["state (bytes)"] == pytest.approx(12 * 50_826, rel=0.01)
+    assert rows[2]["state (bytes)"] == pytest.approx(12 * 50_826, rel=0.01)
 
 
 def test_a_users_task_survives_a_kill(results, tmp_path, monkeypatch):

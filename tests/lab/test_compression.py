@@ -113,9 +113,8 @@ def test_bad_settings_are_refused_before_training(task, tmp_path, options, messa
 
 @pytest.mark.parametrize(("by", "level"), [("weight", "0.98"), ("filter", "0.8"), ("rank", "0.9")])
 def test_on_digits_our_method_beats_compressing_adams_model(tmp_path, by, level):
-    command = (
-        f"compress digits --methods wolfling,adam --by {by} --levels {level} --epochs 8 --seeds 1 --rates 1 --out".split()
-    )
+    options = "--methods wolfling,adam --epochs 8 --seeds 1 --rates 1 --out"
+    command = f"compress digits --by {by} --levels {level} {options}".split()
     outcome = CliRunner().invoke(app, [*command, str(tmp_path)], catch_exceptions=False)
     [folder] = tmp_path.glob("compress-*")
     dense, ours, *_, adam = json.loads((folder / "results.json").read_bytes())["tables"]["digits"]
