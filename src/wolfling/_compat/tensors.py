@@ -54,7 +54,9 @@ _has_storage = getattr(torch._C, "_has_storage", _has_public_storage)
 def is_plain_memory(tensor: Tensor) -> bool:
     """Whether a tensor's memory holds its values as they are."""
     is_lazy = tensor.is_conj() or tensor.is_neg()
-    return not is_lazy and has_own_memory(tensor) and bool(tensor.data_ptr() or not tensor.numel())
+    if is_lazy or not has_own_memory(tensor):
+        return False
+    return bool(tensor.data_ptr()) or tensor.is_meta or not tensor.numel()
 
 
 @cache
@@ -88,6 +90,11 @@ def tensor_without_memory(cls: type[Tensor], like: Tensor) -> Any:
     """Return an instance of a subclass whose `__torch_dispatch__` gets every operation on it."""
     options = {"strides": like.stride(), "dtype": like.dtype, "device": like.device}
     return Tensor._make_wrapper_subclass(cls, like.shape, **options)  # type: ignore[arg-type]
+
+
+def foreach(name: str) -> Any:
+    """Return torch's multi-tensor form of an operation, such as `"add_"`."""
+    return getattr(torch, f"_foreach_{name}")
 
 
 def is_flattened_by_fsdp(param: Tensor) -> bool:

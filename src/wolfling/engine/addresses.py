@@ -3,10 +3,8 @@
 from collections.abc import Iterator
 
 import numpy as np
-from torch import Tensor
 
-from wolfling._compat import tensors as private
-from wolfling.engine import shards, strides
+from wolfling.engine import strides
 from wolfling.engine.bucket import Mask, is_unchanged
 from wolfling.engine.cpu import watcher
 from wolfling.engine.entry import Entry, Tensors
@@ -14,24 +12,6 @@ from wolfling.engine.layout import CHUNK, HEADER, Buffers
 from wolfling.rules.state import COUNTER
 
 _WEIGHT = len(HEADER)
-
-
-def can_address(entry: Entry, tensors: Tensors, device: str) -> bool:
-    """Whether the weights and state are plain, dense memory on a device."""
-    param, grad, state = entry.param, tensors.grads[entry.position], tensors.states[entry.position]
-    if grad is not None and not (
-        grad.dtype == param.dtype
-        and shards.placed_alike(param, grad)
-        and (type(grad) is Tensor or private.has_own_memory(shards.local(grad)))
-    ):
-        return False
-    weight = shards.local(param)
-    return (
-        weight.device.type == device
-        and private.is_plain_memory(weight)
-        and strides.is_dense(weight)
-        and all(private.is_plain_memory(shards.local(state[name])) for name in entry.step.buffers)
-    )
 
 
 def buffers_of(entry: Entry, tensors: Tensors) -> Buffers:
@@ -66,7 +46,8 @@ class AddressTable:
         """Read this step's addresses, and return the entries that are not as they were checked."""
         changed, has_moved = self._read(tensors) if self._read else self._read_in_python(tensors)
         if has_moved:
-            self.overlapping = self._find_overlaps()
+            sizes = self.counts * self.buffers[0][1].itemsize
+            self.overlapping = strides.overlapping(self.words[:, _WEIGHT], sizes)
         return changed
 
     def turns(self, among: Mask | None) -> Iterator[Mask | None]:
@@ -87,17 +68,7 @@ class AddressTable:
             if not is_unchanged(entry, tensors):
                 changed.append(entry)
             elif grad is not None or entry.steps_idle:
-                state = entry.local_state(tensors) | {"grad": shards.local(grad)}
+                state = entry.local_state(tensors)
                 tensors.held.append(found := [state[name] for name, _ in self.buffers])
                 self.words[place, _WEIGHT:] = [0 if x is None else x.data_ptr() for x in found]
         return changed, bool((before != self.words[:, _WEIGHT]).any())
-
-    def _find_overlaps(self) -> list[int]:
-        places = np.flatnonzero((self.counts > 0) & (self.words[:, _WEIGHT] != 0))
-        places = places[self.words[places, _WEIGHT].argsort(kind="stable")]
-        starts = self.words[places, _WEIGHT]
-        ends = starts + self.counts[places] * self.buffers[0][1].itemsize
-        overlaps = np.zeros(len(places), np.bool_)
-        overlaps[1:] = starts[1:] < np.maximum.accumulate(ends)[:-1]
-        overlaps[:-1] |= ends[:-1] > starts[1:]
-        return sorted(places[overlaps].tolist())

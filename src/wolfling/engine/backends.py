@@ -8,8 +8,10 @@ from wolfling import jit
 from wolfling._compat import tensors as private
 from wolfling.engine import shards, strides
 from wolfling.engine.bucket import Bucket
-from wolfling.engine.eager import EagerBucket
 from wolfling.engine.entry import Entry, Tensors
+from wolfling.engine.in_torch.batched import BatchedBucket
+from wolfling.engine.in_torch.eager import EagerBucket
+from wolfling.engine.in_torch.rows import RowsBucket
 
 
 def choose(entry: Entry, tensors: Tensors) -> type[Bucket]:
@@ -18,12 +20,15 @@ def choose(entry: Entry, tensors: Tensors) -> type[Bucket]:
 
 @cache
 def _allowed(backend: str) -> list[type[Bucket]]:
-    if backend == "torch" or not jit.available():
+    if backend == "eager":
         return [EagerBucket]
+    if backend == "torch" or not jit.available():
+        return [RowsBucket, BatchedBucket, EagerBucket]
     from wolfling.engine.cpu.bucket import FusedBucket
     from wolfling.engine.gpu.bucket import TritonBucket
 
-    return [*[TritonBucket] * (backend == "triton"), FusedBucket, EagerBucket]
+    compiled = [TritonBucket, FusedBucket] if backend == "triton" else [FusedBucket]
+    return [RowsBucket, *compiled, BatchedBucket, EagerBucket]
 
 
 def lies_alike(param: Tensor, grad: Tensor) -> bool:

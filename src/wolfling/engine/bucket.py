@@ -9,7 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from wolfling.engine import shards, stored
+from wolfling._compat.tensors import has_own_memory, is_plain_memory
+from wolfling.engine import shards, stored, strides
 from wolfling.engine.entry import Entry, Tensors, is_freed
 from wolfling.methods.base import Stage
 
@@ -61,6 +62,33 @@ class Bucket(ABC):
         if among is not None:
             return np.flatnonzero(among).tolist()
         return [i for i, e in enumerate(self.entries) if tensors.grads[e.position] is not None]
+
+
+def merge(answers: Answers, part: Answers, places: NDArray[np.int64], total: int) -> None:
+    """Add the answers for some tensors, which have these places among a total."""
+    for name, values in part.items():
+        if values.ndim == 1:
+            answers.setdefault(name, np.zeros(total))[places] = values
+        else:
+            values[:, 0] = places[values[:, 0].astype(np.int64)]
+            answers[name] = np.concatenate([answers.get(name, values[:0]), values])
+
+
+def is_plain(entry: Entry, tensors: Tensors) -> bool:
+    """Whether the weights and state are plain, dense memory, and the gradient can be made so."""
+    param, grad, state = entry.param, tensors.grads[entry.position], tensors.states[entry.position]
+    if grad is not None and not (
+        grad.dtype == param.dtype
+        and shards.placed_alike(param, grad)
+        and (type(grad) is Tensor or has_own_memory(shards.local(grad)))
+    ):
+        return False
+    weight = shards.local(param)
+    return (
+        is_plain_memory(weight)
+        and strides.is_dense(weight)
+        and all(is_plain_memory(shards.local(state[name])) for name in entry.step.buffers)
+    )
 
 
 def is_unchanged(entry: Entry, tensors: Tensors) -> bool:

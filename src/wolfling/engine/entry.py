@@ -118,8 +118,11 @@ class Entry:
         self.marks = [held[name] for name in self.step.marks]  # Held, to be known by identity.
 
     def local_state(self, tensors: Tensors) -> Stored:
-        """This process's part of the state, with the weights under their name."""
-        held = tensors.states[self.position] | {"weight": self.param}
+        """This process's part of the state, with the weights and gradient under their names."""
+        held = tensors.states[self.position] | {
+            "weight": self.param,
+            "grad": tensors.grads[self.position],
+        }
         return {name: shards.local(value) for name, value in held.items()}
 
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from wolfling.engine import backends, shards, strides
-from wolfling.engine.bucket import Answers, Arguments, Bucket, Mask
+from wolfling.engine.bucket import Answers, Arguments, Bucket, Mask, merge
 from wolfling.engine.entry import Entry, RefusedError, Settings, Tensors, check_gradient
 from wolfling.engine.state import COUNTER_HEADROOM
 from wolfling.methods.base import Stage
@@ -104,12 +104,8 @@ class Plan:
             chosen = None if among is None else among[bucket.positions]
             if chosen is not None and not chosen.any():
                 continue
-            for name, values in bucket.run(stage, tensors, chosen, arguments).items():
-                if values.ndim == 1:
-                    answers.setdefault(name, np.zeros(len(self.params)))[bucket.positions] = values
-                else:
-                    values[:, 0] = bucket.positions[values[:, 0].astype(np.int64)]
-                    answers[name] = np.concatenate([answers.get(name, values[:0]), values])
+            if found := bucket.run(stage, tensors, chosen, arguments):
+                merge(answers, found, bucket.positions, len(self.params))
         return answers
 
     def add_over_shards(self, answer: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from wolfling.engine.formats import Format, format_of
+from wolfling.engine.formats import Format, format_of, scales_of
 from wolfling.methods.base import Stage
 from wolfling.methods.spec import StepSpec
 from wolfling.ops import TraceError, Value, where
-from wolfling.ops.graph import Extent, Node, in_order
+from wolfling.ops.graph import Extent, Node, in_order, lifetimes
 from wolfling.ops.table import INT, REAL, Barrier, Leaf
 from wolfling.ops.tracing import Traced, node_of
 from wolfling.rules.base import Options, Slot, State
@@ -59,12 +59,14 @@ class Program:
     @cached_property
     def lifetimes(self) -> list[tuple[Node, list[Node]]]:
         """Each node, with the operands that nothing needs after it."""
-        needed = {*dict(self.assignments).values(), *self.answers.values(), self.rounding_seed}
-        lifetimes = []
-        for node in reversed(self.nodes):
-            lifetimes.append((node, list(set(node.args) - needed)))
-            needed.update(node.args)
-        return lifetimes[::-1]
+        kept = [*dict(self.assignments).values(), *self.answers.values(), self.rounding_seed]
+        return lifetimes(self.nodes, kept)
+
+    @cached_property
+    def buffer_names(self) -> set[str]:
+        """The per-weight tensors that it reads or assigns, with their block scales."""
+        names = {name for name, slot in self.slots.items() if slot.shape == "weights"}
+        return names | {scales_of(name) for name, one in self.formats.items() if one.scale}
 
     @cached_property
     def signature(self) -> str:

@@ -1,6 +1,8 @@
-"""How a tensor's entries lie in memory."""
+"""How tensors' entries lie in memory."""
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 
@@ -50,3 +52,25 @@ def extent(tensor: Tensor) -> int:
         return tensor.nbytes
     spans = ((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return (sum(spans) + 1) * tensor.itemsize
+
+
+def batches(counts: list[int], most: float) -> list[slice]:
+    """Divide tensors of these sizes, in order, into runs of at most so many entries or of one."""
+    starts, size = [0], 0
+    for place, count in enumerate(counts):
+        if size and size + count > most:
+            starts.append(place)
+            size = 0
+        size += count
+    return [slice(*ends) for ends in zip(starts, [*starts[1:], len(counts)], strict=True)]
+
+
+def overlapping(starts: NDArray[np.int64], sizes: NDArray[np.int64]) -> list[int]:
+    """Return the places of the stretches of memory that share a byte with another."""
+    places = np.flatnonzero((sizes > 0) & (starts != 0))
+    places = places[starts[places].argsort(kind="stable")]
+    starts, ends = starts[places], (starts + sizes)[places]
+    overlaps = np.zeros(len(places), np.bool_)
+    overlaps[1:] = starts[1:] < np.maximum.accumulate(ends)[:-1]
+    overlaps[:-1] |= ends[:-1] > starts[1:]
+    return sorted(places[overlaps].tolist())

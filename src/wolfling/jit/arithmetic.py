@@ -98,6 +98,24 @@ class Arithmetic(Builder):
         bits = self.bitcast(shifted, shaped_like(x.type, integer))
         return self.fmul(series, self.bitcast(self.binary("", "shl", bits, mantissa), x.type))
 
+    def log2(self, x: Register) -> Register:
+        """The exponent, and the series of atanh for a mantissa between √½ and √2."""
+        if element_of(x.type) != F32:
+            return self.math("log2", x)
+        is_tiny = self.compare("<", x, 2.0**-126)
+        bits = self.to_bits(self.where(is_tiny, self.times(x, 2.0**24), x))
+        exponent = self.binary("", "ashr", self.minus(bits, 0x3F3504F3), 23)
+        mantissa = self.from_bits(self.sub(bits, self.binary("", "shl", exponent, 23)))
+        ratio = self.fdiv(self.minus(mantissa, 1), self.plus(mantissa, 1))
+        square, series = self.fmul(ratio, ratio), 2 / math.log(2) / 7
+        for power in (5, 3, 1):
+            series = self.multiply_add(square, series, 2 / math.log(2) / power)
+        whole = self.convert(exponent, x.type)
+        result = self.multiply_add(ratio, series, self.where(is_tiny, self.minus(whole, 24), whole))
+        result = self.where(self.compare("<", x, math.inf), result, x)
+        undefined = self.where(self.compare("==", x, 0), -math.inf, math.nan)
+        return self.where(self.compare(">", x, 0), result, undefined)
+
     def cbrt(self, x: Register) -> Register:
         """Newton's method for |x|^(−⅓), which needs no division, from a guess by the exponent."""
         size = self.magnitude(x)

@@ -21,6 +21,10 @@ def exp2(x: Value) -> Value:
     return apply(table.EXP2, x)
 
 
+def log2(x: Value) -> Value:
+    return apply(table.LOG2, x)
+
+
 def minimum(x: Value, bound: Value) -> Value:
     """The smaller of the two. A NaN in `x` is kept and one in `bound` is left out."""
     return apply(table.MINIMUM, x, bound)

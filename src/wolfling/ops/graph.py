@@ -57,3 +57,12 @@ def in_order(outputs: Iterable[Node], known: Container[Node] = ()) -> list[Node]
         else:
             ordered[pending.pop()] = None
     return list(ordered)
+
+
+def lifetimes(nodes: list[Node], kept: Iterable[Node | None]) -> list[tuple[Node, list[Node]]]:
+    """Pair each node with the operands that nothing needs after it, unless they are `kept`."""
+    needed, pairs = set(kept), []
+    for node in reversed(nodes):
+        pairs.append((node, list(set(node.args) - needed)))
+        needed.update(node.args)
+    return pairs[::-1]

@@ -41,7 +41,8 @@ class EngineOptions(TypedDict, total=False):
         state_dtype: `torch.bfloat16` or `torch.int8` for low-precision state. The default,
             `torch.float32`, means full precision, which for float64 weights is float64.
         backend: `"auto"` fuses wherever it can on the CPU. `"triton"` fuses on CUDA too, with
-            kernels that have yet to run on a real GPU. `"torch"` forces torch operations.
+            kernels that have yet to run on a real GPU. `"torch"` forces torch's multi-tensor
+            operations, and `"eager"` the slow reference, which takes one tensor at a time.
     """
 
     sparsity: "Sparsity | None"
@@ -51,7 +52,7 @@ class EngineOptions(TypedDict, total=False):
     method: Literal["frank-wolfe", "project"]
     metric: Literal["adaptive", "euclidean"] | None
     state_dtype: torch.dtype
-    backend: Literal["auto", "torch", "triton"]
+    backend: Literal["auto", "torch", "triton", "eager"]
 
 
 class SharedOptions(EngineOptions, total=False):
@@ -94,7 +95,7 @@ SHARED: dict[str, tuple[Any, Option]] = {
     "method": ("frank-wolfe", choice("frank-wolfe", "project")),
     "metric": (None, choice(None, "adaptive", "euclidean")),
     "state_dtype": ("float32", choice("float32", "bfloat16", "int8")),
-    "backend": ("auto", choice("auto", "torch", "triton")),
+    "backend": ("auto", choice("auto", "torch", "triton", "eager")),
 }
 """The default and the type of each option that every optimizer takes."""
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from wolfling.engine.addresses import AddressTable, buffers_of, can_address
-from wolfling.engine.bucket import Answers, Arguments, Bucket, Mask
+from wolfling.engine.addresses import AddressTable, buffers_of
+from wolfling.engine.bucket import Answers, Arguments, Bucket, Mask, is_plain
 from wolfling.engine.cpu.kernel import compile_program
 from wolfling.engine.cpu.launch import Launch
 from wolfling.engine.entry import Entry, Tensors
@@ -33,7 +33,8 @@ class FusedBucket(Bucket):
         return (
             (entry.step.is_separable or not entry.is_sharded)
             and (entry.step.dtype != torch.float16 or compiler.converts_float16())
-            and can_address(entry, tensors, "cpu")
+            and entry.param.device.type == ("cpu")
+            and is_plain(entry, tensors)
         )
 
     @staticmethod

@@ -1,11 +1,13 @@
 """Binds one stage's kernel to a bucket's tables, and runs its passes."""
 
 import ctypes
+import math
 from typing import Any
 
 import numpy as np
 import torch
 
+from wolfling.engine import strides
 from wolfling.engine.addresses import AddressTable
 from wolfling.engine.bucket import Answers, Arguments, Mask
 from wolfling.engine.cpu.calls import Calls
@@ -51,7 +53,9 @@ class Launch:
         self.job = (ctypes.c_int64 * len(Job))(*(one.ctypes.data for one in arrays))
         self.job[Job.LAST] = len(self.entries)
         self.is_one_call = len(layout.passes) == 1 and not layout.program.answers
-        self.batches = _batches(table.counts.tolist(), layout.program.is_separable)
+        self.batches = strides.batches(
+            table.counts.tolist(), math.inf if layout.program.is_separable else _BATCH
+        )
 
     def column(self, node: Node) -> Any:
         return self.scalars[:, self.layout.scalars[node]]
@@ -93,13 +97,3 @@ class Launch:
                 for call, buffers in sweep.calls:
                     calls = calls or Calls(self, tensors, rows, scratch)
                     calls.run(call, buffers)
-
-
-def _batches(counts: list[int], is_separable: bool) -> list[slice]:
-    starts, size = [0], 0
-    for row, count in enumerate([] if is_separable else counts):
-        if size and size + count > _BATCH:
-            starts.append(row)
-            size = 0
-        size += count
-    return [slice(*ends) for ends in zip(starts, [*starts[1:], len(counts)], strict=True)]

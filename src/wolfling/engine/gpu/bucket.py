@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from wolfling.engine.addresses import AddressTable, buffers_of, can_address
-from wolfling.engine.bucket import Answers, Arguments, Bucket, Mask
+from wolfling.engine.addresses import AddressTable, buffers_of
+from wolfling.engine.bucket import Answers, Arguments, Bucket, Mask, is_plain
 from wolfling.engine.cpu.launch import Launch
-from wolfling.engine.eager import EagerBucket
 from wolfling.engine.entry import Entry, Tensors
 from wolfling.engine.gpu.source import write_source
+from wolfling.engine.in_torch.batched import BatchedBucket
 from wolfling.engine.layout import Layout
 from wolfling.methods.base import Stage
 
@@ -38,16 +38,16 @@ class TritonBucket(Bucket):
         self.table, self.device = AddressTable(entries, key[-1]), entries[0].param.device
         self.owners = self.upload(np.arange(len(entries), dtype=np.int64).repeat(self.table.chunks))
         self.prologues: dict[Stage, Launch] = {}
-        self.in_torch = EagerBucket(entries, key)
+        self.in_torch = BatchedBucket(entries, key)
 
     @staticmethod
     def takes(entry: Entry, tensors: Tensors) -> bool:
         interpreted = os.environ.get("TRITON_INTERPRET") == "1"  # Which runs on CPU tensors.
         return (
             entry.step.is_separable
-            and not entry.step.spec.method.stages
             and entry.step.dtype != torch.float64
-            and can_address(entry, tensors, "cpu" if interpreted else "cuda")
+            and entry.param.device.type == ("cpu" if interpreted else "cuda")
+            and is_plain(entry, tensors)
         )
 
     @staticmethod

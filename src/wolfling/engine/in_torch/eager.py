@@ -1,6 +1,6 @@
 """The eager back end: a program as ordinary torch operations, on any device and in any layout."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,12 @@ from wolfling.engine import shards, stored, strides
 from wolfling.engine.bucket import Answers, Arguments, Bucket, Mask
 from wolfling.engine.entry import Entry, Tensors
 from wolfling.engine.formats import working_dtype
+from wolfling.engine.in_torch.scalars import leaf_number
 from wolfling.engine.program import Program
 from wolfling.methods.base import Stage
 from wolfling.ops import table
 from wolfling.ops.graph import Node
 from wolfling.ops.table import BOOL, INT, REAL, Barrier, Leaf, Part, Primitive
-
-_NUMBER_TYPES = {REAL: np.float64, INT: np.int32, BOOL: np.bool_}
 
 
 class EagerBucket(Bucket):
@@ -34,7 +33,7 @@ class EagerBucket(Bucket):
         self, stage: Stage, tensors: Tensors, among: Mask | None, arguments: Arguments
     ) -> Answers:
         places = self.chosen(tensors, among)
-        results = [run_one(self.entries[place], stage, tensors, arguments) for place in places]
+        results = [self.run_one(self.entries[i], stage, tensors, arguments) for i in places]
         answers: Answers = {}
         for name, node in self.entries[0].step.programs[stage].answers.items():
             values = [result[name] for result in results]
@@ -47,17 +46,16 @@ class EagerBucket(Bucket):
                 answers[name][places] = to_numpy(torch.stack(values)) if on_device else values
         return answers
 
+    def run_one(self, entry: Entry, stage: Stage, tensors: Tensors, arguments: Arguments) -> dict:
+        """Run a stage on one tensor, and return its answers. Nothing is stored until the end."""
+        program, state = entry.step.programs[stage], entry.local_state(tensors)
+        if "grad" in program.slots:
+            state["grad"] = shards.part_of(tensors.grads[entry.position], entry.param).to_dense()
+        return Evaluation(program, entry, state, arguments).commit()
+
 
 def to_numpy(values: Tensor) -> Any:
     return values.cpu().double().numpy()
-
-
-def run_one(entry: Entry, stage: Stage, tensors: Tensors, arguments: Arguments) -> dict[str, Any]:
-    """Run a stage on one tensor, and return its answers. Nothing is stored until the end."""
-    program, state = entry.step.programs[stage], entry.local_state(tensors)
-    if "grad" in program.slots:
-        state["grad"] = shards.part_of(tensors.grads[entry.position], entry.param).to_dense()
-    return Evaluation(program, entry, state, arguments).commit()
 
 
 class Evaluation:
@@ -139,18 +137,6 @@ class Evaluation:
     def number(self, value: Any) -> Any:
         """Off the CPU a reduction stays on its device, so that nothing waits for it."""
         return np.float64(float(value)) if self.weight.is_cpu else value
-
-
-def leaf_number(node: Node, entry: Entry, arguments: Mapping[str, Any]) -> Any:
-    """Return a per-tensor leaf that is not state."""
-    if node.op is Leaf.OPTION:
-        return np.float64(entry.settings.values[node.data])
-    if node.op is Leaf.ARGUMENT:
-        given = arguments[node.data]
-        return np.float64(given[entry.position] if isinstance(given, np.ndarray) else given)
-    if node.op is Leaf.COUNT:
-        return np.float64(entry.whole.numel())
-    return _NUMBER_TYPES[node.kind](node.data)
 
 
 def apply(node: Node, args: list[Any], working: torch.dtype) -> Any:

@@ -1,0 +1,122 @@
+"""Runs any separable program on many tensors at once, by copying them end to end.
+
+The copy has a row for each block, and each tensor starts a new row. So a per-tensor value or a
+block's scale is a column, and the number of operations does not depend on the number of tensors.
+"""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from wolfling._compat.tensors import foreach
+from wolfling.engine import stored
+from wolfling.engine.bucket import Answers
+from wolfling.engine.formats import BLOCK, scales_of, working_dtype
+from wolfling.engine.in_torch.eager import apply, to_numpy
+from wolfling.engine.in_torch.scalars import Scalars
+from wolfling.engine.lowering import Loop, lower
+from wolfling.engine.passes import split
+from wolfling.engine.program import Program
+from wolfling.ops.graph import Extent, Node, in_order, lifetimes
+from wolfling.ops.table import BOOL, INT, REAL, Barrier, Leaf, Part
+
+
+def takes(program: Program) -> bool:
+    """Whether all that a program sums or collects is an answer as it stands."""
+    barriers = {node for node in program.nodes if node.is_barrier}
+    return (
+        program.is_separable
+        and barriers == set(program.answers.values())
+        and all(node.op in (Barrier.DOT, Barrier.COLLECT) for node in barriers)
+    )
+
+
+@lru_cache(maxsize=256)
+def _lowered(program: Program) -> tuple[Program, Loop, list[tuple[Node, list[Node]]]]:
+    loop = lower(program, split(program)[0])
+    outputs = [node for store in loop.stores for node in (store.code, store.scale) if node]
+    outputs += [arg for answer in program.answers.values() for arg in answer.args]
+    kept = [*loop.decoded.values(), *outputs]
+    return program, loop, lifetimes(in_order(kept), kept)
+
+
+class Flat:
+    """One run of a stage on a batch of dense tensors that all have their weights' layout."""
+
+    def __init__(self, scalars: Scalars, tensors: dict[str, list[Tensor]]) -> None:
+        # Equal programs are lowered once, so the scalars must be those of that same graph.
+        scalars.program, self.loop, self.order = _lowered(scalars.program)
+        self.scalars, self.program, self.tensors = scalars, scalars.program, tensors
+        self.working, self.device = working_dtype(self.program.dtype), tensors["weight"][0].device
+        self.counts = np.array([weight.numel() for weight in tensors["weight"]], np.int64)
+        self.rows = -(-self.counts // BLOCK)
+        self.owners = np.arange(len(self.rows)).repeat(self.rows)
+        self.first_rows = self.rows.cumsum() - self.rows
+        starts = BLOCK * (np.arange(len(self.owners)) - self.first_rows[self.owners])
+        lanes = torch.arange(BLOCK, dtype=torch.int32, device=self.device)
+        self.index = self.upload(starts.astype(np.int32)) + lanes
+        self.inside = lanes < self.upload(self.counts[self.owners] - starts)
+
+    def run(self, capacity: int) -> Answers:
+        values: dict[Node, Any] = {}
+        for node, done_with in self.order:
+            source = self.loop.decoded.get(node)
+            values[node] = values[source] if source else self.compute(node, values)
+            for finished in done_with:
+                del values[finished]
+        for store in self.loop.stores:
+            targets = self.raw(store.buffer)
+            codes = values[store.code].to(targets[0].dtype).expand_as(self.index).contiguous()
+            foreach("copy_")(targets, self.parts(codes, targets))
+            if store.scale:
+                scales = values[store.scale].flatten().float().split(self.rows.tolist())
+                foreach("copy_")(self.tensors[scales_of(store.buffer)], scales)
+                for state in self.scalars.states:
+                    stored.pair(state, store.buffer)
+        answers = self.program.answers.items()
+        return {n: self.answer(a, [values[arg] for arg in a.args], capacity) for n, a in answers}
+
+    def compute(self, node: Node, values: dict[Node, Any]) -> Any:
+        dtype = {REAL: self.working, INT: torch.int32, BOOL: torch.bool}[node.kind]
+        if node.extent is Extent.SCALAR:
+            value = self.scalars.operand(node, self.working)
+            return self.upload(value[self.owners]) if np.ndim(value) else value
+        if node.op is Leaf.INDEX:
+            return self.index
+        if node.op is Leaf.LOAD and node.extent is Extent.BLOCK:
+            return torch.cat(self.tensors[node.data])[:, None].to(dtype)
+        if node.op is Leaf.LOAD:
+            sources = self.raw(node.data)
+            flat = sources[0].new_zeros(self.index.shape)
+            foreach("copy_")(self.parts(flat, sources), sources)
+            return flat.to(dtype)
+        args = [values[arg] for arg in node.args]
+        if node.op is Part.BLOCK_PEAK:
+            return torch.where(self.inside & (args[0] > 0), args[0], 0).amax(1, keepdim=True)
+        return apply(node, args, self.working)
+
+    def answer(self, node: Node, args: list[Any], capacity: int) -> Any:
+        if node.op is Barrier.DOT:
+            x, y = (arg if isinstance(arg, Tensor) else float(arg) for arg in args)
+            sums = to_numpy(torch.where(self.inside, x * y, 0).sum(1))
+            return np.bincount(self.owners, sums, len(self.rows))
+        places = (args[0] & self.inside).flatten().nonzero()[:capacity, 0]
+        scores, places = to_numpy(args[1].flatten()[places]), places.cpu().numpy()
+        owners = self.owners[places // BLOCK]
+        return np.stack([owners, places - BLOCK * self.first_rows[owners], scores], axis=1)
+
+    def raw(self, buffer: str) -> list[Tensor]:
+        """A buffer's tensors as the dtype that their bytes are read and written as."""
+        rounded, tensors = self.program.formats.get(buffer), self.tensors[buffer]
+        is_recast = rounded and rounded.code_dtype != rounded.dtype
+        return [x.view(rounded.code_dtype) for x in tensors] if rounded and is_recast else tensors
+
+    def parts(self, flat: Tensor, like: list[Tensor]) -> list[Tensor]:
+        starts = (BLOCK * self.first_rows).tolist()
+        return [flat.as_strided(x.shape, x.stride(), i) for x, i in zip(like, starts, strict=True)]
+
+    def upload(self, column: Any) -> Tensor:
+        return torch.from_numpy(column[:, None]).to(self.device, non_blocking=True)
