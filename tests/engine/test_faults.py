@@ -35,13 +35,14 @@ class BothBackEnds(RuleBasedStateMachine):
         state_dtype=st.sampled_from(STATE_DTYPES),
         constraint=st.sampled_from([None, wf.Box(0.2), wf.L2Ball(scale=0.8, ramp=3)]),
         shape=shapes,
+        other=st.sampled_from(["torch", "eager"]),
     )
-    def build(self, name, state_dtype, constraint, shape):
+    def build(self, name, state_dtype, constraint, shape, other):
         self.memories = []
         options = {"state_dtype": state_dtype, "constraint": constraint}
         self.pair = [
             OPTIMIZERS[name]([self.new_group(shape, 0)], backend=backend, **options)
-            for backend in ("auto", "torch")
+            for backend in ("auto", other)
         ]
 
     @rule(

@@ -43,7 +43,7 @@ def test_fused_passes_match_plain_torch(name, method):
         params = parameters((60, 400), (9, 7), dtype=torch.float64)
         return feed(wf.Adadelta(params, lr=10, backend=backend, **options), 3)
 
-    torch.testing.assert_close(run("auto"), run("torch"), rtol=0, atol=1e-9)
+    torch.testing.assert_close(run("auto"), run("eager"), rtol=0, atol=1e-9)
 
 
 def test_batches_of_a_large_group_match_plain_torch():
@@ -51,7 +51,7 @@ def test_batches_of_a_large_group_match_plain_torch():
         params = parameters((900, 900), (40,), (700, 800), (50, 50))
         return feed(wf.SGD(params, constraint=wf.KSupport(0.1), backend=backend), 3)
 
-    torch.testing.assert_close(run("auto"), run("torch"), rtol=0, atol=1e-5)
+    torch.testing.assert_close(run("auto"), run("eager"), rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -54,6 +54,15 @@ def test_half_precision_weights_round_as_in_plain_torch(dtype):
     assert (ours != plain).float().mean() < 0.002
 
 
+def test_sparsity_clipping_and_the_average_match_plain_torch():
+    options = {"sparsity": wf.Sparsity(0.8, 4), "max_grad_norm": 1, "ema": 0.9}
+    torch.testing.assert_close(*(run(wf.AdamW, one, **options) for one in ("triton", "torch")))
+
+
+def test_a_rule_with_nothing_to_do_at_a_rate_of_zero():
+    torch.testing.assert_close(*(run(wf.SGD, backend) for backend in ("triton", "torch")))
+
+
 def test_a_bad_entry_stays_in_its_place_and_nothing_else_is_written():
     memory = torch.zeros(900, device=DEVICE)
     x = nn.Parameter(memory[300:600])

@@ -25,10 +25,13 @@ CASES = {
     "FWAdaBound, ball": (wf.FWAdaBound, {"constraint": wf.L2Ball(scale=0.9, ramp=2)}),
     "Adam, projected": (wf.Adam, {"constraint": wf.L1Ball(scale=0.9), "method": "project"}),
     "Muon": (wf.Muon, {}),
+    "clipped": (wf.AdamW, {"max_grad_norm": 0.1, "ema": 0.9, "lr": 0.01, "eps": 0.01}),
+    "sparse": (wf.AdamW, {"sparsity": wf.Sparsity(0.7, 6, min_size=0), "lr": 0.01}),
+    "sparse, uniform": (wf.SGD, {"sparsity": wf.Sparsity(0.5, 0, min_size=0, uniform=True)}),
     "SFW": (wf.SFW, {"constraint": SETS["KSupport"]()}),
     **{name: (wf.SGD, SMOOTH | {"constraint": make()}) for name, make in SETS.items()},
 }
-RESUMED = ["FWAdaBound", "Muon", "NAdam, bf16", "KSupport", "SpectralKSupport"]
+RESUMED = ["sparse", "Muon", "FWAdaBound", "NAdam, bf16", "KSupport", "SpectralKSupport"]
 
 
 def network():
@@ -110,7 +113,7 @@ def inspected(run):
 def outcome(function, *args):
     try:
         return function(*args)
-    except RuntimeError as error:
+    except (RuntimeError, ValueError) as error:
         return str(error)
 
 

@@ -32,7 +32,7 @@ def worlds(tmp_path_factory):
 
 def assert_as_in_one_process(weights, name, sharded):
     # A shard counts its rounding noise from its own first entry.
-    tolerance = 2e-4 if sharded and "bf16" in name else 1e-9
+    tolerance = 2e-4 if sharded and "bf16" in name else 1e-6 if "sparse" in name else 1e-9
     torch.testing.assert_close(weights, ranks.single(name, 4), rtol=0, atol=tolerance)
 
 
@@ -43,6 +43,8 @@ def test_many_processes_give_the_weights_of_one(worlds, way, name):
         first, *others = (results[way, name] for results in saved)
         if way == "fsdp" and "int8" in name:
             assert all("int8 blocks do not reshard" in error for error in (first, *others))
+        elif way == "zero" and name.startswith(("clipped", "sparse")):
+            assert all("needs the whole model" in error for error in (first, *others))
         else:
             assert not isinstance(first, str), first
             assert_as_in_one_process(first, name, way == "fsdp")

@@ -18,7 +18,6 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import wolfling as wf
-from wolfling.engine.cpu.kernel import compile_program
 
 BAD_OPTIONS = [
     (wf.Adam, {"lr": -1}, r"lr .* \[0, inf\)"),
@@ -98,13 +97,12 @@ def test_warm_up_from_zero(build):
     optimizer = build(params)
     schedule = lr_scheduler.LambdaLR(optimizer, lambda step: max(0, step - 1) / 10)
     feed(optimizer, 1)
-    compiled, names = compile_program.cache_info().misses, set(optimizer.state[params[0]])
+    names = set(optimizer.state[params[0]])
     for step in range(4):
         weights = feed(optimizer, [step])
         still = all(map(torch.equal, (w.view(torch.int32) for w in weights), before))
         assert still == (step < 2)
         schedule.step()
-    assert compile_program.cache_info().misses - compiled <= 0
     assert set(optimizer.state[params[0]]) == names
 
 

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from functools import partial
 from pathlib import Path
 
 import adabound
@@ -141,6 +142,14 @@ def damaged(change, cls=wf.Adam, shapes=()):
         ("2 parameter groups", lambda: damaged(lambda s: s["param_groups"].append({}))),
         ("format 3.*upgrade", lambda: damaged(lambda s: s["param_groups"][0].update(format=3))),
         ("lr must", lambda: damaged(lambda s: s["param_groups"][0].update(lr=-1))),
+        ("lacks 'exp_avg_sq'", lambda: damaged(lambda s: s["state"][1].pop("exp_avg_sq"))),
+        ("lacks 'step'", lambda: damaged(lambda s: s["state"][1].pop("step"))),
+        ("not a count", lambda: damaged(lambda s: s["state"][1].update(step=-1))),
+        ("is a str", lambda: damaged(lambda s: s["state"][1].update(step="9"))),
+        ("is a list", lambda: damaged(lambda s: s["state"][1].update(exp_avg=[0.0] * 37))),
+        ("not a dictionary", lambda: damaged(lambda s: s["state"].update({1: 5}))),
+        ("not list its param", lambda: damaged(lambda s: s["param_groups"][0].pop("params"))),
+        ("not an optimizer's", lambda: nn.Linear(1, 1).state_dict()),
         ("block scales", lambda: damaged(lambda s: s["state"][1].pop("exp_avg_scale"))),
         (
             "no set is registered as 'Blob'",
@@ -169,3 +178,21 @@ def test_format_1_loads_and_continues(state_dtype, backend):
                 param.grad = grad
             optimizer.step()
         torch.testing.assert_close(params_of(optimizer), run["continued"], rtol=0, atol=2e-5)
+
+
+def test_format_1_continues_in_every_kind_of_set(backend):
+    """The file holds optimizers after 4 steps, and their weights after its 2 more."""
+    stored = torch.load(STORED / "format-1-sets.pt", weights_only=True)
+    gradients = stored.pop("gradients")
+    for name, run in list(stored.items())[backend == "auto" :: 1 + 2 * (backend == "auto")]:
+        cls = getattr(wf, name.split()[0])
+        optimizer = cls(map(nn.Parameter, run["weights"]), backend=backend, constraint=wf.Box())
+        optimizer.load_state_dict(run["optimizer"])
+        for grads in gradients:
+            for param, grad in zip(params_of(optimizer), grads, strict=True):
+                param.grad = grad
+            optimizer.step()
+        # That ball's oracle is approximate, and no longer the same approximation.
+        tolerance = 1e-2 if "SpectralBall" in name else 2e-5
+        close = partial(torch.testing.assert_close, msg=name, rtol=0, atol=tolerance)
+        close(params_of(optimizer), run["continued"])
