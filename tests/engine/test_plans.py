@@ -136,7 +136,6 @@ print(bool(x.max() == x.min() < 0))
 
 def test_an_interrupt_at_any_line_leaves_the_state_whole():
 
-
     def run(lines):
         optimizer = wf.Adam(params := parameters((5, 4), (3,)))
         feed(optimizer, 2)
@@ -161,7 +160,7 @@ def test_an_interrupt_at_any_line_leaves_the_state_whole():
         feed(optimizer, 1)
         return {int(optimizer.state[p]["step"]) for p in params}
 
-    assert set.union(*map(run, range(0, 1500, 23))) == {3, 4}
+    assert set.union(*map(run, [*range(0, 3000, 41), 10**6])) == {3, 4}
 
 
 @pytest.mark.parametrize("build", [one for one in ELEMENTWISE[::5] if "auto" in one.id])
@@ -219,14 +218,16 @@ def launches(build, tensors, device="cpu"):
     [
         ("SGD", {"momentum": 0.9}, 0),
         ("Adam", {}, 0),
-        ("AdamW", {}, 1),
+        ("AdamW", {}, 0),
         ("RMSprop", {}, 1),
         ("Adagrad", {}, 0),
     ],
 )
 def test_multi_tensor_calls_are_about_as_few_as_torchs(name, options, extra):
     ours = launches(partial(getattr(wf, name), backend="torch", **options), 30)
-    assert ours <= launches(partial(getattr(torch.optim, name), foreach=True, **options), 30) + extra
+    assert (
+        ours <= launches(partial(getattr(torch.optim, name), foreach=True, **options), 30) + extra
+    )
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

@@ -15,7 +15,7 @@ import wolfling as wf
 from wolfling import ops
 from wolfling.ops.table import PRIMITIVES
 from wolfling.ranges import NON_NEGATIVE
-from wolfling.rules.base import SCALAR, SIGNED, Move, Options, rule
+from wolfling.rules.base import SCALAR, SIGNED, Move, Options
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The Triton interpreter's NumPy.
 INTERPRETS = find_spec("triton") and not torch.cuda.is_available()
@@ -47,7 +47,7 @@ FORMS = [
     *(operator.add, operator.sub, operator.mul, operator.truediv, ops.ratio),
     *(ops.minimum, ops.maximum, ops.clamp, ops.lerp, lambda a: 2.5**a),
     *map(chosen_by, (operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne)),
-    chosen_by(lambda a, b: (a > 0) & ~(b > 0)),
+    chosen_by(lambda a, b: (b > 0) & ~(a > 0)),
     chosen_by(lambda a, b: ((a > 0) ^ (b > 1)) | (a < -1)),
     lambda a, b: a * (b >= 0),
     lambda a: ops.where(a > 0, 0.1, -3),
@@ -139,7 +139,9 @@ def test_a_random_rule_gives_what_its_code_gives(seed):
 
 
 def test_the_random_rules_use_every_primitive():
-    optimizer = optimizer_of(random_rule(1, FORMS), [x := nn.Parameter(torch.ones(3))], backend="eager")
+    optimizer = optimizer_of(
+        random_rule(1, FORMS), [x := nn.Parameter(torch.ones(3))], backend="eager"
+    )
     x.grad = torch.ones(3)
     optimizer.step()
     programs = optimizer._stepper.plan.entries[0].step.programs.values()
@@ -149,7 +151,9 @@ def test_the_random_rules_use_every_primitive():
 
 @pytest.mark.parametrize("function", [ops.exp2, ops.log2, ops.cbrt])
 def test_the_vectorised_functions_hold_over_the_whole_range(function):
-    x = torch.cat([torch.logspace(-37, 38, 3000), torch.linspace(0, 130, 3000), torch.tensor(EXTREMES)])
+    x = torch.cat(
+        [torch.logspace(-37, 38, 3000), torch.linspace(0, 130, 3000), torch.tensor(EXTREMES)]
+    )
     param = nn.Parameter(torch.zeros(2 * len(x)))
     param.grad = torch.cat([x, -x])
     optimizer_of(lambda g, s, o: Move(function(g)), [param]).step()

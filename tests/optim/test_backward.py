@@ -82,12 +82,16 @@ def test_what_comes_too_late_raises_an_error(late):
     with wf.step_in_backward(optimizer):
         scaler.scale(model(noise((5, 8), 0)).sum()).backward()
         with pytest.raises(RuntimeError, match="too late to clip, unscale"):
-            nn.utils.clip_grad_norm_(model.parameters(), 1) if late == "clip" else scaler.step(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 1) if late == "clip" else scaler.step(
+                optimizer
+            )
         optimizer.zero_grad(set_to_none=False)
     assert all(param.grad is None for param in model.parameters())
 
 
-@pytest.mark.parametrize("option", [{"max_grad_norm": 1}, {"sparsity": wf.Sparsity(0.5, 9, min_size=0)}])
+@pytest.mark.parametrize(
+    "option", [{"max_grad_norm": 1}, {"sparsity": wf.Sparsity(0.5, 9, min_size=0)}]
+)
 def test_what_needs_every_gradient_is_refused(option):
     with pytest.raises(ValueError, match="needs all the gradients at once"):
         wf.step_in_backward(wf.Adam(tied_model().parameters(), **option))

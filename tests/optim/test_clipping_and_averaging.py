@@ -73,12 +73,16 @@ def test_the_average_is_corrected_for_its_start_and_saved(build):
         average = nn.utils.parameters_to_vector(model).detach().double()
         with pytest.raises(RuntimeError, match="leave averaged"):
             optimizer.step()
-    torch.testing.assert_close(average, shares @ torch.stack(history) / shares.sum(), rtol=0, atol=1e-6)
+    torch.testing.assert_close(
+        average, shares @ torch.stack(history) / shares.sum(), rtol=0, atol=1e-6
+    )
     identical(nn.utils.parameters_to_vector(model).detach().double(), history[-1])
 
 
 def test_the_average_of_bfloat16_weights_has_full_precision():
-    optimizer = wf.Adam(params := parameters(dtype=torch.bfloat16), ema=0.999, state_dtype=torch.int8)
+    optimizer = wf.Adam(
+        params := parameters(dtype=torch.bfloat16), ema=0.999, state_dtype=torch.int8
+    )
     feed(optimizer, 1)
     assert optimizer.state[params[0]]["average"].dtype == torch.float32
 
@@ -100,5 +104,8 @@ def test_averaged_names_what_is_missing():
     with pytest.raises(ValueError, match="ema="), wf.SGD(parameters()).averaged(nn.Linear(1, 1)):
         pass
     optimizer = wf.SGD(parameters(), ema=0.9)
-    with pytest.raises(ValueError, match="none of the parameters"), optimizer.averaged(nn.Linear(1, 1)):
+    with (
+        pytest.raises(ValueError, match="none of the parameters"),
+        optimizer.averaged(nn.Linear(1, 1)),
+    ):
         pass

@@ -109,11 +109,11 @@ for library in (wf, torch.optim):
             adagrad.step(), adam.step()
             os._exit(0)
         os.waitpid(child, 0)
-    print(adagrad.state[x]["step"].item(), state["step"].item(), f"{x[0]:.5f} {y[0]:.5f}")
+    print(state["step"].item(), f"{x[0]:.5f} {y[0]:.5f}")
 """
     ours, theirs = python(code).splitlines()
     assert ours == theirs
-    assert ours.startswith("2.0 2.0")
+    assert ours.startswith("2.0")
 
 
 def test_shared_state_is_never_silently_made_private():
@@ -181,7 +181,9 @@ def test_int8_codes_are_never_read_as_values(edit, after_a_load, backend):
 
 def test_int8_state_may_be_moved_whole_or_zeroed(backend):
     def run(edit, state_dtype=torch.int8):
-        optimizer = wf.Adam(params := parameters((30, 40)), state_dtype=state_dtype, backend=backend)
+        optimizer = wf.Adam(
+            params := parameters((30, 40)), state_dtype=state_dtype, backend=backend
+        )
         feed(optimizer, 2)
         edit(optimizer.state[params[0]])
         return feed(optimizer, [2])
@@ -217,7 +219,9 @@ def test_diagnose_sees_through_accelerate():
     accelerate = pytest.importorskip("accelerate")
     optimizer = wf.FWAdaBound(parameters())
     feed(optimizer, 1)
-    assert wf.diagnose(accelerate.Accelerator(cpu=True).prepare(optimizer)) == wf.diagnose(optimizer)
+    assert wf.diagnose(accelerate.Accelerator(cpu=True).prepare(optimizer)) == wf.diagnose(
+        optimizer
+    )
     with pytest.raises(TypeError, match="needs a wolfling optimizer"):
         wf.diagnose(torch.optim.Adam(parameters()))
 

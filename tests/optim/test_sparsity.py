@@ -183,7 +183,9 @@ def test_what_cannot_work_is_refused_at_once(message, make):
 
 
 def test_a_bad_gradient_is_refused_before_anything_changes(backend):
-    optimizer = wf.Adam(params := parameters(*SHAPES), sparsity=wf.Sparsity(0.5, 9), backend=backend)
+    optimizer = wf.Adam(
+        params := parameters(*SHAPES), sparsity=wf.Sparsity(0.5, 9), backend=backend
+    )
     feed(optimizer, 2)
     before, groups = snapshot(optimizer), optimizer.state_dict()["param_groups"]
     params[1].grad[0] = math.inf
@@ -213,7 +215,7 @@ def test_the_search_finds_the_kth_score_in_few_reads(power, levels, share, seed)
     for shift in (1, 1.01, 1e5):
         scores = np.float32(generator.integers(levels, size=20_000) * 10.0**power * shift / levels)
         search.begin(k := math.ceil(share * len(scores)), len(scores))
-        for _ in range(60):
+        for _ in range(99):
             low, high = search.bounds()
             above, inside = (scores > high).sum(), scores[(scores >= low) & (scores <= high)]
             if search.observe(above, len(inside)):

@@ -44,7 +44,9 @@ def fwadabound(g, t, memory, lr):
         (wf.KSupport(0.25, radius=RADIUS, min_size=0), in_k_support),
     ],
 )
-@pytest.mark.parametrize(("cls", "rule", "lr"), [(wf.Adam, adam, 0.2), (wf.FWAdaBound, fwadabound, 5e-3)])
+@pytest.mark.parametrize(
+    ("cls", "rule", "lr"), [(wf.Adam, adam, 0.2), (wf.FWAdaBound, fwadabound, 5e-3)]
+)
 def test_each_step_on_a_ball(cls, rule, lr, ball, vertex, backend):
     (param,), drift = parameters(SHAPE, dtype=float64), noise(SHAPE, 77, float64)
     param.data *= 0.1
@@ -56,7 +58,7 @@ def test_each_step_on_a_ball(cls, rule, lr, ball, vertex, backend):
         corner = RADIUS * vertex(weights * owed)
         bound = min(1, 4 * np.linalg.norm(corner) / np.linalg.norm(owed))
         owed, path, bounded = bound * owed, corner - x, bounded + (bound < 1)
-        size = np.clip((weights * owed * path).sum() / (weights * path * path).sum(), 0, limit)
+        size = np.clip((weights * owed * path).sum() / ((weights * path**2).sum() or 1), 0, limit)
         x, owed = x + size * path, owed - size * path
         (stepped,) = feed(optimizer, [t], lambda grad: grad + drift)
         np.testing.assert_allclose(stepped.numpy(), x, rtol=0, atol=1e-9)

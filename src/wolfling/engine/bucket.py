@@ -109,7 +109,7 @@ def is_unchanged(entry: Entry, tensors: Tensors) -> bool:
     )
 
 
-def _form(value: Any) -> Hashable:
+def _form(value: Any) -> object:
     if not isinstance(value, Tensor):
         return value
     part = shards.local(value)

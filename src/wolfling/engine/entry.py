@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from wolfling._compat import tensors as private
-from wolfling.engine import shards, state, strides
+from wolfling.engine import shards, state, stored, strides
 from wolfling.engine.stored import Stored
 from wolfling.engine.traced_step import trace_step
 from wolfling.methods.spec import StepSpec
@@ -83,6 +83,7 @@ class Entry:
             _check_parameter(param, spec, self.is_sharded)
             check_gradient(param, tensors.grads[position], spec)
             if held:
+                stored.unguard(held, param)
                 state.check(held, param, spec.slots)
                 _check_memory(*held.values())
             self.step = trace_step(spec, param.dtype.to_real())
@@ -119,10 +120,10 @@ class Entry:
 
     def local_state(self, tensors: Tensors) -> Stored:
         """This process's part of the state, with the weights and gradient under their names."""
-        held = tensors.states[self.position] | {
-            "weight": self.param,
-            "grad": tensors.grads[self.position],
-        }
+        own = {"weight": self.param, "grad": tensors.grads[self.position]}
+        held = tensors.states[self.position] | own
+        if not self.is_sharded:
+            return held
         return {name: shards.local(value) for name, value in held.items()}
 
 

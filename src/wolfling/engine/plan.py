@@ -131,10 +131,8 @@ class Plan:
 
     def _spec(self, position: int) -> StepSpec:
         settings, index = self._owners[position]
-        spec = settings.spec
-        if index in settings.exempt:
-            return spec.free
-        return spec.for_tensor(strides.real(self.params[position]))
+        spec = settings.spec.for_tensor(strides.real(self.params[position]))
+        return spec.free if index in settings.exempt else spec
 
     def _is_stepped(self, position: int, tensors: Tensors) -> bool:
         if tensors.grads[position] is not None:

@@ -1,7 +1,4 @@
-"""The variants of Adam that the two papers compare themselves with.
-
-Below, `m` and `v` are Adam's raw moments, and `c = √(1−β₂ᵗ)/(1−β₁ᵗ)`.
-"""
+"""The variants of Adam that the two papers compare themselves with."""
 
 from typing import Unpack
 
@@ -16,15 +13,33 @@ from wolfling.rules import adaptive
 class AdaBound(Optimizer):
     """Adam whose rate is clipped between bounds that close in on SGD's (Luo et al. 2019).
 
-        Δ = −clip(lr·c/(√v+ε), F·(1 − 1/(gamma·t+1)), F·(1 + 1/(gamma·t)))·m
+        x ← x − clip(lr·c/(√v + eps), F·(1 − 1/(gamma·t + 1)), F·(1 + 1/(gamma·t)))·m
 
+    `m` and `v` are [`Adam`][wolfling.Adam]'s, and `c = √(1 − β₂ᵗ)/(1 − β₁ᵗ)`.
     It gives the results of the authors' `adabound` package, and loads its checkpoints.
 
     Args:
+        params: The tensors to train, or groups of them.
+        lr: The learning rate.
+        betas: The decay rates of `m` and `v`.
         final_lr: Where the bounds meet. It follows a schedule: `F = final_lr·lr/base_lr`.
         gamma: How fast they meet.
+        eps: Added to the denominator, to keep it above 0.
+        weight_decay: Adds this multiple of the weights to the gradient.
         amsbound: Use the running maximum of `v`, which makes this AMSBound.
         base_lr: By default, the `lr` that the group is built with.
+        maximize: Climb the objective instead of descending it.
+        **shared: The [options that every optimizer takes][wolfling.optim.options.SharedOptions].
+
+    Example:
+        >>> x = torch.zeros(1, requires_grad=True)
+        >>> optimizer = wf.AdaBound([x], lr=0.1)
+        >>> for _ in range(100):
+        ...     optimizer.zero_grad()
+        ...     (x - 3).square().backward()
+        ...     optimizer.step()
+        >>> round(x.item())
+        3
     """
 
     rule = adaptive.adabound
@@ -73,9 +88,30 @@ class AdaBound(Optimizer):
 
 
 class DiffGrad(Optimizer):
-    """Adam that slows where the gradient `g` is close to the last one, `q` (Dubey et al. 2019).
+    """Adam that slows where the gradient is close to the last one, `q` (Dubey et al. 2019).
 
-    Δ = −lr·c·sigmoid(|g − q|)·m/(√v+ε)
+        x ← x − lr·c·sigmoid(|g − q|)·m/(√v + eps)
+
+    `m` and `v` are [`Adam`][wolfling.Adam]'s, and `c = √(1 − β₂ᵗ)/(1 − β₁ᵗ)`.
+
+    Args:
+        params: The tensors to train, or groups of them.
+        lr: The learning rate.
+        betas: The decay rates of `m` and `v`.
+        eps: Added to the denominator, to keep it above 0.
+        weight_decay: Adds this multiple of the weights to the gradient.
+        maximize: Climb the objective instead of descending it.
+        **shared: The [options that every optimizer takes][wolfling.optim.options.SharedOptions].
+
+    Example:
+        >>> x = torch.zeros(1, requires_grad=True)
+        >>> optimizer = wf.DiffGrad([x], lr=0.2)
+        >>> for _ in range(100):
+        ...     optimizer.zero_grad()
+        ...     (x - 3).square().backward()
+        ...     optimizer.step()
+        >>> round(x.item())
+        3
     """
 
     rule = adaptive.diffgrad
@@ -105,10 +141,32 @@ class DiffGrad(Optimizer):
 class AdaHMG(Optimizer):
     """Adam with a hybrid second moment (Hu and Zheng 2019).
 
-        h ← k1·h² + k2·v,   Δ = −lr·c·m/(√h+ε)
+        h ← k1·h² + k2·v,   x ← x − lr·c·m/(√h + eps)
 
+    `m` and `v` are [`Adam`][wolfling.Adam]'s, and `c = √(1 − β₂ᵗ)/(1 − β₁ᵗ)`.
     As published, `h` overflows once it passes `1/k1`, and the weight freezes for good. Here it
     restarts at that point. All other results are as published.
+
+    Args:
+        params: The tensors to train, or groups of them.
+        lr: The learning rate.
+        betas: The decay rates of `m` and `v`.
+        eps: Added to the denominator, to keep it above 0.
+        weight_decay: Adds this multiple of the weights to the gradient.
+        k1: The weight of the last `h`, squared.
+        k2: The weight of `v`.
+        maximize: Climb the objective instead of descending it.
+        **shared: The [options that every optimizer takes][wolfling.optim.options.SharedOptions].
+
+    Example:
+        >>> x = torch.zeros(1, requires_grad=True)
+        >>> optimizer = wf.AdaHMG([x], lr=0.1)
+        >>> for _ in range(100):
+        ...     optimizer.zero_grad()
+        ...     (x - 3).square().backward()
+        ...     optimizer.step()
+        >>> round(x.item())
+        3
     """
 
     rule = adaptive.adahmg

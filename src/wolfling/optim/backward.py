@@ -29,6 +29,9 @@ def step_in_backward(optimizer: Optimizer) -> ExitStack:
     `step` would come too late, so it raises an error: each `.grad` holds a marker that takes no
     memory and refuses to be clipped, unscaled or read.
 
+    Args:
+        optimizer: One of this library's.
+
     Returns:
         A context manager. Leaving it, or calling its `close`, restores ordinary steps.
 
@@ -74,7 +77,7 @@ class SpentGradient(Tensor):
     """Stands in `.grad` for a gradient that has been used and freed."""
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if "zero_" in func.__name__:  # `zero_grad(set_to_none=False)` does no harm.
             return args[0] if isinstance(args[0], Tensor) else None
         raise RuntimeError(
@@ -83,7 +86,7 @@ class SpentGradient(Tensor):
             "clip_grad_norm_ and GradScaler"
         )
 
-    def __repr__(self, **options: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return "<a gradient that step_in_backward has used and freed>"
 
 

@@ -35,6 +35,11 @@ class Optimizer(torch.optim.Optimizer):
     Attributes:
         rule: The mathematics, with its options and state.
         torch_options: The options that it has only because its counterpart in torch does.
+
+    Example:
+        >>> optimizer = wf.Adam(nn.Linear(2, 1).parameters())
+        >>> isinstance(optimizer, wf.Optimizer), isinstance(optimizer, torch.optim.Optimizer)
+        (True, True)
     """
 
     rule: ClassVar[Rule]
@@ -229,6 +234,7 @@ class Optimizer(torch.optim.Optimizer):
                         name = self.name_of(param)
                         raise ValueError(f"the checkpoint does not fit {name}: {error}") from None
         self.__setstate__({"state": state, "param_groups": groups})
+        self._groups.read(groups, self.defaults)
         for post_hook in private.load_hooks(self, "post"):
             post_hook(self)
 
@@ -254,12 +260,9 @@ class Optimizer(torch.optim.Optimizer):
                     if names := group.get("param_names"):
                         return names[index]
                     model = self._groups.model()
-                    known = (
-                        {p: name for name, p in model.named_parameters()}
-                        if model is not None
-                        else {}
-                    )
-                    return known.get(param, f"parameter {index} of group {number}")
+                    named = () if model is None else model.named_parameters()
+                    names = (name for name, own in named if own is param)
+                    return next(names, f"parameter {index} of group {number}")
         raise ValueError("this is not a parameter of this optimizer")
 
     def _groups_of(self, model: nn.Module) -> ParamsT:

@@ -46,18 +46,11 @@ def export(saved: StateDict, is_drop_in: bool) -> StateDict:
     }
     dropped = set(_ADDITIONS) - used
     if not private.is_called_by("torch.distributed.checkpoint"):
-        saved["state"] = {key: _guard_codes(state) for key, state in saved["state"].items()}
+        saved["state"] = {key: stored.guarded(state) for key, state in saved["state"].items()}
     elif is_drop_in and not used:  # It demands each of these keys of the checkpoint that it loads.
         dropped |= {*SHARED_DEFAULTS, *(key for group in groups for key in _tag_keys(group))}
     saved["param_groups"] = [{k: v for k, v in g.items() if k not in dropped} for g in groups]
     return saved
-
-
-def _guard_codes(state: stored.Stored) -> stored.Stored:
-    """Give int8 codes a leading dimension, so that torch fails where it takes them for values."""
-    return {
-        name: value[None] if scales_of(name) in state else value for name, value in state.items()
-    }
 
 
 def _tag_keys(group: Group) -> tuple[str, ...]:
@@ -106,11 +99,10 @@ def copy_state(saved: Any, param: Tensor, spec: StepSpec) -> stored.Stored:
     state: stored.Stored = {}
     for name, value in saved.items():
         if isinstance(value, Tensor):
-            if scales_of(name) in saved and value.shape == (1, *strides.real(param).shape):
-                value = value[0]
             state[name] = value.detach().to(param.device if value.ndim else "cpu", copy=True)
         elif value is not None:
             state[name] = value
+    stored.unguard(state, param)
     engine_state.check(state, param, spec.slots)
     _check_whole(state, replace(spec, rule=spec.for_tensor(strides.real(param)).rule))
     for name in state:

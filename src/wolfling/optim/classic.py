@@ -19,7 +19,35 @@ _FUSED, _CAPTURABLE = {"fused": IGNORED}, {"capturable": UNSUPPORTED}
 
 
 class SGD(Optimizer):
-    """Stochastic gradient descent, with plain or Nesterov momentum, as `torch.optim.SGD`."""
+    """Stochastic gradient descent with optional momentum, as `torch.optim.SGD`.
+
+        b ← momentum·b + (1 − dampening)·g,   x ← x − lr·b
+
+    Nesterov's form steps by `g + momentum·b` instead (Sutskever et al. 2013).
+
+    Args:
+        params: The tensors to train, or groups of them.
+        lr: The learning rate.
+        momentum: The decay rate of `b`. At 0 there is no state.
+        dampening: Scales down each gradient that joins `b`, after the first.
+        weight_decay: Adds this multiple of the weights to the gradient.
+        nesterov: Use Nesterov's momentum.
+        maximize: Climb the objective instead of descending it.
+        foreach: Accepted as in torch, with no effect.
+        differentiable: Must be False.
+        fused: Accepted as in torch, with no effect.
+        **shared: The [options that every optimizer takes][wolfling.optim.options.SharedOptions].
+
+    Example:
+        >>> x = torch.zeros(1, requires_grad=True)
+        >>> optimizer = wf.SGD([x], lr=0.1)
+        >>> for _ in range(50):
+        ...     optimizer.zero_grad()
+        ...     (x - 3).square().backward()
+        ...     optimizer.step()
+        >>> round(x.item())
+        3
+    """
 
     rule = classic.sgd
     torch_options = _WAYS | _FUSED
@@ -58,7 +86,35 @@ class SGD(Optimizer):
 
 
 class Adagrad(Optimizer):
-    """Steps scaled by each weight's sum of squared gradients, as `torch.optim.Adagrad`."""
+    """Steps that shrink as each weight's gradients add up, as `torch.optim.Adagrad`.
+
+        s ← s + g²,   x ← x − lr/(1 + (t − 1)·lr_decay) · g/(√s + eps)
+
+    It suits rare features, such as the rows of an embedding (Duchi et al. 2011).
+
+    Args:
+        params: The tensors to train, or groups of them.
+        lr: The learning rate.
+        lr_decay: How fast the rate falls with the step `t`.
+        weight_decay: Adds this multiple of the weights to the gradient.
+        initial_accumulator_value: The first value of `s`.
+        eps: Added to the denominator, to keep it above 0.
+        foreach: Accepted as in torch, with no effect.
+        maximize: Climb the objective instead of descending it.
+        differentiable: Must be False.
+        fused: Accepted as in torch, with no effect.
+        **shared: The [options that every optimizer takes][wolfling.optim.options.SharedOptions].
+
+    Example:
+        >>> x = torch.zeros(1, requires_grad=True)
+        >>> optimizer = wf.Adagrad([x], lr=1.0)
+        >>> for _ in range(50):
+        ...     optimizer.zero_grad()
+        ...     (x - 3).square().backward()
+        ...     optimizer.step()
+        >>> round(x.item())
+        3
+    """
 
     rule = classic.adagrad
     torch_options = _WAYS | _FUSED
@@ -107,7 +163,35 @@ class Adagrad(Optimizer):
 
 
 class Adadelta(Optimizer):
-    """Steps scaled by the ratio of recent steps to recent gradients, as `torch.optim.Adadelta`."""
+    """Steps scaled by the ratio of recent steps to recent gradients, as `torch.optim.Adadelta`.
+
+        v ← rho·v + (1 − rho)·g²,   d = g·√(u + eps)/√(v + eps)
+        u ← rho·u + (1 − rho)·d²,   x ← x − lr·d
+
+    The method is Zeiler's (2012).
+
+    Args:
+        params: The tensors to train, or groups of them.
+        lr: The learning rate.
+        rho: The decay rate of `v` and `u`.
+        eps: Added to both averages. It sets the size of the first steps.
+        weight_decay: Adds this multiple of the weights to the gradient.
+        foreach: Accepted as in torch, with no effect.
+        maximize: Climb the objective instead of descending it.
+        capturable: Must be False.
+        differentiable: Must be False.
+        **shared: The [options that every optimizer takes][wolfling.optim.options.SharedOptions].
+
+    Example:
+        >>> x = torch.zeros(1, requires_grad=True)
+        >>> optimizer = wf.Adadelta([x], eps=1e-2)
+        >>> for _ in range(50):
+        ...     optimizer.zero_grad()
+        ...     (x - 3).square().backward()
+        ...     optimizer.step()
+        >>> round(x.item())
+        3
+    """
 
     rule = classic.adadelta
     torch_options = _WAYS | _CAPTURABLE
@@ -144,7 +228,36 @@ class Adadelta(Optimizer):
 
 
 class RMSprop(Optimizer):
-    """Steps scaled by a moving average of squared gradients, as `torch.optim.RMSprop`."""
+    """Steps scaled by a moving average of squared gradients, as `torch.optim.RMSprop`.
+
+        v ← alpha·v + (1 − alpha)·g²,   x ← x − lr·g/(√v + eps)
+
+    The method is Tieleman and Hinton's (2012).
+
+    Args:
+        params: The tensors to train, or groups of them.
+        lr: The learning rate.
+        alpha: The decay rate of `v`.
+        eps: Added to the denominator, to keep it above 0.
+        weight_decay: Adds this multiple of the weights to the gradient.
+        momentum: The decay rate of a sum of the scaled gradients, which then makes the step.
+        centered: Divide by the gradient's standard deviation, not by its root mean square.
+        capturable: Must be False.
+        foreach: Accepted as in torch, with no effect.
+        maximize: Climb the objective instead of descending it.
+        differentiable: Must be False.
+        **shared: The [options that every optimizer takes][wolfling.optim.options.SharedOptions].
+
+    Example:
+        >>> x = torch.zeros(1, requires_grad=True)
+        >>> optimizer = wf.RMSprop([x], lr=0.1)
+        >>> for _ in range(50):
+        ...     optimizer.zero_grad()
+        ...     (x - 3).square().backward()
+        ...     optimizer.step()
+        >>> round(x.item())
+        3
+    """
 
     rule = classic.rmsprop
     torch_options = _WAYS | _CAPTURABLE
@@ -184,7 +297,38 @@ class RMSprop(Optimizer):
 
 
 class Adam(Optimizer):
-    """Adam and AMSGrad, as `torch.optim.Adam`."""
+    """Momentum, scaled for each weight by the size of its gradients, as `torch.optim.Adam`.
+
+        m ← β₁·m + (1 − β₁)·g,   v ← β₂·v + (1 − β₂)·g²
+        x ← x − lr·m̂/(√v̂ + eps),   m̂ = m/(1 − β₁ᵗ),   v̂ = v/(1 − β₂ᵗ)
+
+    The method is Kingma and Ba's (2015).
+
+    Args:
+        params: The tensors to train, or groups of them.
+        lr: The learning rate.
+        betas: The decay rates of `m` and `v`.
+        eps: Added to the denominator, to keep it above 0.
+        weight_decay: Adds this multiple of the weights to the gradient.
+        amsgrad: Use the running maximum of `v` (Reddi et al. 2018).
+        maximize: Climb the objective instead of descending it.
+        foreach: Accepted as in torch, with no effect.
+        capturable: Must be False.
+        differentiable: Must be False.
+        fused: Accepted as in torch, with no effect.
+        decoupled_weight_decay: Decay the weights as `AdamW` does.
+        **shared: The [options that every optimizer takes][wolfling.optim.options.SharedOptions].
+
+    Example:
+        >>> x = torch.zeros(1, requires_grad=True)
+        >>> optimizer = wf.Adam([x], lr=0.1)
+        >>> for _ in range(100):
+        ...     optimizer.zero_grad()
+        ...     (x - 3).square().backward()
+        ...     optimizer.step()
+        >>> round(x.item())
+        3
+    """
 
     rule = classic.adam
     torch_options = _WAYS | _FUSED | _CAPTURABLE
@@ -228,7 +372,36 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
-    """Adam with decoupled weight decay, as `torch.optim.AdamW`."""
+    """Adam whose weight decay bypasses the moments, as `torch.optim.AdamW`.
+
+        x ← x − lr·(m̂/(√v̂ + eps) + weight_decay·x)
+
+    `m̂` and `v̂` are [`Adam`][wolfling.Adam]'s. The method is Loshchilov and Hutter's (2019).
+
+    Args:
+        params: The tensors to train, or groups of them.
+        lr: The learning rate.
+        betas: The decay rates of `m` and `v`.
+        eps: Added to the denominator, to keep it above 0.
+        weight_decay: Each step shrinks the weights by `lr` times this.
+        amsgrad: Use the running maximum of `v`.
+        maximize: Climb the objective instead of descending it.
+        foreach: Accepted as in torch, with no effect.
+        capturable: Must be False.
+        differentiable: Must be False.
+        fused: Accepted as in torch, with no effect.
+        **shared: The [options that every optimizer takes][wolfling.optim.options.SharedOptions].
+
+    Example:
+        >>> x = torch.zeros(1, requires_grad=True)
+        >>> optimizer = wf.AdamW([x], lr=0.1)
+        >>> for _ in range(100):
+        ...     optimizer.zero_grad()
+        ...     (x - 3).square().backward()
+        ...     optimizer.step()
+        >>> round(x.item())
+        3
+    """
 
     def __init__(
         self,
@@ -264,7 +437,37 @@ class AdamW(Adam):
 
 
 class NAdam(Optimizer):
-    """Adam with Nesterov momentum, as `torch.optim.NAdam`."""
+    """Adam with Nesterov momentum, as `torch.optim.NAdam`.
+
+        μₜ = β₁·(1 − 0.96^(t·momentum_decay)/2),   Mₜ = μ₁·…·μₜ
+        x ← x − lr·((1 − μₜ)·g/(1 − Mₜ) + μₜ₊₁·m/(1 − Mₜ₊₁))/(√v̂ + eps)
+
+    `m` and `v̂` are [`Adam`][wolfling.Adam]'s. The method is Dozat's (2016).
+
+    Args:
+        params: The tensors to train, or groups of them.
+        lr: The learning rate.
+        betas: The decay rates of `m` and `v`.
+        eps: Added to the denominator, to keep it above 0.
+        weight_decay: Adds this multiple of the weights to the gradient.
+        momentum_decay: How fast the momentum `μ` rises towards β₁.
+        decoupled_weight_decay: Decay the weights as `AdamW` does.
+        maximize: Climb the objective instead of descending it.
+        foreach: Accepted as in torch, with no effect.
+        capturable: Must be False.
+        differentiable: Must be False.
+        **shared: The [options that every optimizer takes][wolfling.optim.options.SharedOptions].
+
+    Example:
+        >>> x = torch.zeros(1, requires_grad=True)
+        >>> optimizer = wf.NAdam([x], lr=0.1)
+        >>> for _ in range(100):
+        ...     optimizer.zero_grad()
+        ...     (x - 3).square().backward()
+        ...     optimizer.step()
+        >>> round(x.item())
+        3
+    """
 
     rule = classic.nadam
     torch_options = _WAYS | _CAPTURABLE

@@ -13,20 +13,38 @@ from wolfling.sets import Box
 class FWAdaBound(Optimizer):
     """AdaBound with a Frank-Wolfe step in place of projection (Wang et al. 2022).
 
-        u ← β·u + (1−β)·g,   β = β₁·beta1_decay^(t−1),   Δ = −(gain·lr/2)·u
-        limit = min(1, clip(lr/(√d+ε), final_lr·low(t), final_lr·high(t)) / √t)
+        u ← β·u + (1 − β)·g,   β = β₁·beta1_decay^(t−1),   Δ = −(gain·lr/2)·u
+        limit = min(1, clip(lr/(√d + eps), final_lr·low(t), final_lr·high(t)) / √t)
 
-    `Δ` joins the move still owed, which steps of at most `limit` towards a vertex pay off. `d` is
-    the larger of the last two moving averages of `g²`, and the bounds are `AdaBound`'s. Unless
-    another constraint is given it is `Box(grows=True)`, which bounds each step but not where the
-    weights end up. With the safeguards, that is close to momentum SGD with a bounded step.
+    `Δ` joins the move still owed, which steps of at most `limit` towards a vertex pay off.
+    `d` is the larger of the last two moving averages of `g²`, and the bounds are
+    [`AdaBound`][wolfling.AdaBound]'s. Unless another constraint is given, the set is
+    `Box(grows=True)`, which bounds each step but not where the weights end up. With the safeguards,
+    that is close to momentum SGD with a bounded step.
 
     Args:
+        params: The tensors to train, or groups of them.
+        lr: The learning rate.
+        betas: The decay rates of `u` and `d`.
+        eps: Added to the denominator, to keep it above 0.
+        weight_decay: Adds this multiple of the weights to the gradient.
         gain: The paper's η is `gain·lr`, so that `lr` and schedulers scale the move.
         final_lr: Where the bounds meet: by default 2, or 0.01 without the safeguards.
         gamma: How fast they meet: by default 0.01, or 1 without the safeguards.
         beta1_decay: The factor by which β shrinks on each step.
         safeguards: Bound what is owed and search the line. False gives Algorithm 1 as printed.
+        maximize: Climb the objective instead of descending it.
+        **shared: The [options that every optimizer takes][wolfling.optim.options.SharedOptions].
+
+    Example:
+        >>> x = torch.zeros(1, requires_grad=True)
+        >>> optimizer = wf.FWAdaBound([x], lr=1e-3)
+        >>> for _ in range(100):
+        ...     optimizer.zero_grad()
+        ...     (x - 3).square().backward()
+        ...     optimizer.step()
+        >>> round(x.item())
+        3
     """
 
     rule = frank_wolfe.fwadabound
@@ -74,11 +92,29 @@ class FWAdaBound(Optimizer):
 class SFW(Optimizer):
     """Stochastic Frank-Wolfe (Pokutta et al. 2020). It needs a `constraint`.
 
-        m ← momentum·m + (1−momentum)·g,   w = lmo(m),   x ← x + γ·(w − x)
+        m ← momentum·m + (1 − momentum)·g,   w = lmo(m),   x ← x + γ·(w − x)
+
+    `lmo(m)` is the point of the set that lies furthest against `m`.
 
     Args:
-        rescale: `"gradient"` takes `γ = min(1, lr·‖m‖/‖w−x‖)`. None takes `γ = lr`, which on a
+        params: The tensors to train, or groups of them.
+        lr: The learning rate.
+        momentum: The decay rate of `m`.
+        rescale: `"gradient"` takes `γ = min(1, lr·‖m‖/‖w − x‖)`. None takes `γ = lr`, which on a
             `SpectralBall` is Scion.
+        weight_decay: Adds this multiple of the weights to the gradient.
+        maximize: Climb the objective instead of descending it.
+        **shared: The [options that every optimizer takes][wolfling.optim.options.SharedOptions].
+
+    Example:
+        >>> x = torch.zeros(1, requires_grad=True)
+        >>> optimizer = wf.SFW([x], constraint=wf.L2Ball(radius=5))
+        >>> for _ in range(100):
+        ...     optimizer.zero_grad()
+        ...     (x - 3).square().backward()
+        ...     optimizer.step()
+        >>> round(x.item())
+        3
     """
 
     rule = frank_wolfe.sfw

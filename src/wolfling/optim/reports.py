@@ -22,6 +22,9 @@ from wolfling.optim.options import Group
 def state_bytes(optimizer: torch.optim.Optimizer) -> int:
     """Return the bytes of all the tensors in the state of any PyTorch optimizer.
 
+    Args:
+        optimizer: This library's or another's. It has no state before its first step.
+
     Example:
         >>> x = torch.ones(1000, requires_grad=True)
         >>> x.sum().backward()
@@ -57,6 +60,14 @@ class Diagnosis:
             problem, the loss is within the sum of the gaps of its least value in the set.
         sparsity: The share of the tensor's entries that are zero.
         level: Under `Sparsity`, the level that its ramp has reached.
+
+    Example:
+        >>> model = nn.Linear(100, 50)
+        >>> optimizer = wf.SGD(model.named_parameters(), sparsity=wf.Sparsity(0.5, total_steps=0))
+        >>> optimizer.step()
+        >>> (tensor,) = wf.diagnose(optimizer)
+        >>> tensor.name, tensor.sparsity
+        ('weight', 0.5)
     """
 
     name: str

@@ -25,7 +25,35 @@ class _Sensitive(Optimizer):
 
 
 class GSAdam(_Sensitive, Adam):
-    """`Adam` with `sensitivity=GradientSensitive(base, normalize)`, and no more."""
+    """Adam whose move is scaled by the gradient-sensitive factor (Liu et al. 2021).
+
+        x ← x + k·Δ,   k = 2/(1 + base^(−g·q))
+
+    `Δ` is [`Adam`][wolfling.Adam]'s move and `q` the last gradient. This is `Adam` with
+    `sensitivity=GradientSensitive(base, normalize)`, and no more.
+
+    Args:
+        params: The tensors to train, or groups of them.
+        lr: The learning rate.
+        betas: The decay rates of `m` and `v`.
+        eps: Added to the denominator, to keep it above 0.
+        weight_decay: Adds this multiple of the weights to the gradient.
+        base: At least 1. A larger base makes `k` steeper.
+        normalize: Divide `g·q` by the mean of `g²` and `q²`, so that the loss's scale has no
+            effect.
+        maximize: Climb the objective instead of descending it.
+        **shared: The [options that every optimizer takes][wolfling.optim.options.EngineOptions].
+
+    Example:
+        >>> x = torch.zeros(1, requires_grad=True)
+        >>> optimizer = wf.GSAdam([x], lr=0.1)
+        >>> for _ in range(100):
+        ...     optimizer.zero_grad()
+        ...     (x - 3).square().backward()
+        ...     optimizer.step()
+        >>> round(x.item())
+        3
+    """
 
     def __init__(
         self,
@@ -45,7 +73,35 @@ class GSAdam(_Sensitive, Adam):
 
 
 class GSRMSprop(_Sensitive, RMSprop):
-    """`RMSprop` with `sensitivity=GradientSensitive(base, normalize)`, and no more."""
+    """RMSprop whose move is scaled by the gradient-sensitive factor (Liu et al. 2021).
+
+        x ← x + k·Δ,   k = 2/(1 + base^(−g·q))
+
+    `Δ` is [`RMSprop`][wolfling.RMSprop]'s move and `q` the last gradient. This is `RMSprop` with
+    `sensitivity=GradientSensitive(base, normalize)`, and no more.
+
+    Args:
+        params: The tensors to train, or groups of them.
+        lr: The learning rate.
+        alpha: The decay rate of the average of `g²`.
+        eps: Added to the denominator, to keep it above 0.
+        weight_decay: Adds this multiple of the weights to the gradient.
+        base: At least 1. A larger base makes `k` steeper.
+        normalize: Divide `g·q` by the mean of `g²` and `q²`, so that the loss's scale has no
+            effect.
+        maximize: Climb the objective instead of descending it.
+        **shared: The [options that every optimizer takes][wolfling.optim.options.EngineOptions].
+
+    Example:
+        >>> x = torch.zeros(1, requires_grad=True)
+        >>> optimizer = wf.GSRMSprop([x], lr=0.1)
+        >>> for _ in range(100):
+        ...     optimizer.zero_grad()
+        ...     (x - 3).square().backward()
+        ...     optimizer.step()
+        >>> round(x.item())
+        3
+    """
 
     def __init__(
         self,

@@ -21,6 +21,12 @@ class GradientSensitive:
     Args:
         base: At least 1. A larger base makes `k` steeper.
         normalize: Take `s = 2·g·q / (g² + q²)`, which does not depend on the scale of the loss.
+
+    Example:
+        >>> factor = wf.GradientSensitive(base=3, normalize=True)
+        >>> round(factor.factor(0.1, 0.1), 2), round(factor.factor(0.1, -0.1), 2)
+        (1.5, 0.5)
+        >>> optimizer = wf.SGD(nn.Linear(2, 1).parameters(), sensitivity=factor)
     """
 
     slots: ClassVar[dict[str, Slot]] = {"previous_grad": SIGNED}

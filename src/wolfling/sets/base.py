@@ -103,6 +103,11 @@ class Ball(ConvexSet):
         scale: Without `radius`, each tensor's radius is `scale` times its size at its first step.
         ramp: If `scale` leaves a tensor outside, the radius starts at the tensor's own norm and
             tightens geometrically over this many steps. At 0, the tensor is scaled in at once.
+
+    Example:
+        >>> ball = wf.L2Ball(radius=10)
+        >>> isinstance(ball, wf.Ball), ball.norm(torch.tensor([3.0, 4.0])).item()
+        (True, 5.0)
     """
 
     sized_by_norm: ClassVar[bool] = True

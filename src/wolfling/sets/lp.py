@@ -26,10 +26,16 @@ from wolfling.sets.roots import find_root
 @register_set("L1Ball")
 @dataclass(frozen=True, kw_only=True)
 class L1Ball(FusedOracle, Ball):
-    """The sum of magnitudes is at most the radius.
+    """The tensors with `Σ|x| ≤ radius`. It encourages sparse vectors.
 
     One vertex changes one weight, so Frank-Wolfe steps train a network poorly here. Use
-    `method="project"`, or `KSupport`.
+    `method="project"`, or [`KSupport`][wolfling.KSupport].
+
+    It also takes [`Ball`][wolfling.Ball]'s `radius`, `scale` and `ramp`.
+
+    Example:
+        >>> wf.L1Ball(radius=2).lmo(torch.tensor([1.0, -3.0]))
+        tensor([0., 2.])
     """
 
     weighted_projection: ClassVar[bool] = True
@@ -54,7 +60,14 @@ class L1Ball(FusedOracle, Ball):
 @register_set("L2Ball")
 @dataclass(frozen=True, kw_only=True)
 class L2Ball(FusedOracle, Ball):
-    """The Euclidean length is at most the radius."""
+    """The tensors with `√Σx² ≤ radius`. It bounds a tensor's length, as weight decay does.
+
+    It also takes [`Ball`][wolfling.Ball]'s `radius`, `scale` and `ramp`.
+
+    Example:
+        >>> wf.L2Ball(radius=1).project(torch.tensor([3.0, 4.0]))
+        tensor([0.6000, 0.8000])
+    """
 
     weighted_projection: ClassVar[bool] = True
 
@@ -84,10 +97,16 @@ class L2Ball(FusedOracle, Ball):
 @register_set("LpBall")
 @dataclass(frozen=True)
 class LpBall(FusedOracle, Ball):
-    """The Lp norm is at most the radius.
+    """The tensors with `(Σ|x|^p)^(1/p) ≤ radius`.
+
+    It also takes [`Ball`][wolfling.Ball]'s `radius`, `scale` and `ramp`.
 
     Args:
         p: Above 1 and finite. `L1Ball` and `Box` are the two ends.
+
+    Example:
+        >>> wf.LpBall(3, radius=1).contains(torch.tensor([0.75, 0.75]))
+        True
     """
 
     p: float
@@ -137,7 +156,15 @@ class LpBall(FusedOracle, Ball):
 @register_set("Simplex")
 @dataclass(frozen=True)
 class Simplex(FusedOracle):
-    """No weight is negative, and they sum to the radius."""
+    """The tensors with `x ≥ 0` and `Σx = radius`, such as probabilities.
+
+    Args:
+        radius: The sum of the weights.
+
+    Example:
+        >>> wf.Simplex().project(torch.tensor([1.0, 0.5, -1.0]))
+        tensor([0.7500, 0.2500, 0.0000])
+    """
 
     weighted_projection: ClassVar[bool] = True
     radius: float = 1

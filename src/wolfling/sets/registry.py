@@ -16,6 +16,15 @@ def register_set(name: str) -> Callable[[SetType], SetType]:
 
     Its settings must be dataclass fields that JSON can hold. A program that loads the checkpoint
     must register the class first.
+
+    Args:
+        name: Any text that no other set has.
+
+    Example:
+        >>> @wf.register_set("MyBall")
+        ... class MyBall(wf.L2Ball):
+        ...     pass
+        >>> optimizer = wf.SGD(nn.Linear(2, 1).parameters(), constraint=MyBall(radius=1))
     """
 
     def register(cls: SetType) -> SetType:

@@ -18,7 +18,20 @@ from wolfling.sets.shaping import FractionBall, as_matrix
 @register_set("KSparse")
 @dataclass(frozen=True)
 class KSparse(FractionBall):
-    """The convex hull of the tensors with k entries of ±radius/√k. It encourages sparse weights."""
+    """The convex hull of the tensors with k entries of `±radius/√k` (Pokutta et al. 2020).
+
+    It encourages sparse weights of equal size.
+
+    It also takes [`Ball`][wolfling.Ball]'s `radius`, `scale` and `ramp`, and `min_size`: it
+    applies to tensors with two or more dimensions and more entries than that.
+
+    Args:
+        fraction: The share of the entries that a vertex keeps, rounded up to a whole number k.
+
+    Example:
+        >>> wf.KSparse(0.5, radius=1).lmo(torch.tensor([1.0, -3.0]))
+        tensor([0., 1.])
+    """
 
     scale: float = field(default=1.5, kw_only=True)
 
@@ -44,9 +57,19 @@ class KSparse(FractionBall):
 @register_set("KSupport")
 @dataclass(frozen=True)
 class KSupport(FractionBall):
-    """The convex hull of the tensors with k entries and L2 norm `radius`.
+    """The convex hull of the tensors with k entries and L2 norm `radius` (Argyriou et al. 2012).
 
-    This is the set for a model that is to be pruned.
+    Training in it gives one model that can be pruned to many levels.
+
+    It also takes [`Ball`][wolfling.Ball]'s `radius`, `scale` and `ramp`, and `min_size`: it
+    applies to tensors with two or more dimensions and more entries than that.
+
+    Args:
+        fraction: The share of the entries that a vertex keeps, rounded up to a whole number k.
+
+    Example:
+        >>> wf.KSupport(0.5, radius=5).lmo(torch.tensor([1.0, -3.0, -4.0, 2.0]))
+        tensor([0., 3., 4., 0.])
     """
 
     scale: float = field(default=1.5, kw_only=True)
@@ -66,7 +89,19 @@ class KSupport(FractionBall):
 @register_set("GroupKSupport")
 @dataclass(frozen=True)
 class GroupKSupport(FractionBall):
-    """`KSupport` over filters, the slices along the first dimension. It zeroes whole filters."""
+    """`KSupport` over filters, the slices along the first dimension. It zeroes whole filters.
+
+    It also takes [`Ball`][wolfling.Ball]'s `radius`, `scale` and `ramp`, and `min_size`: it
+    applies to tensors with two or more dimensions and more entries than that.
+
+    Args:
+        fraction: The share of the filters that a vertex keeps, rounded up to a whole number k.
+
+    Example:
+        >>> direction = torch.tensor([[-3.0, -4.0], [-1.0, -1.0]])
+        >>> wf.GroupKSupport(0.5, radius=5).lmo(direction).tolist()
+        [[3.0, 4.0], [0.0, 0.0]]
+    """
 
     scale: float = field(default=1, kw_only=True)
 

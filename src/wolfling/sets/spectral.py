@@ -65,7 +65,16 @@ class LowRankBall(LayerBall):
 @register_set("NuclearBall")
 @dataclass(frozen=True, kw_only=True)
 class NuclearBall(LowRankBall):
-    """The singular values sum to at most the radius. It encourages low rank."""
+    """The matrices whose singular values sum to at most the radius. It encourages low rank.
+
+    It also takes [`Ball`][wolfling.Ball]'s `radius`, `scale` and `ramp`, and `min_size`: it
+    applies to tensors with two or more dimensions and more entries than that.
+
+    Example:
+        >>> matrix = torch.diag(torch.tensor([3.0, 1.0]))
+        >>> wf.NuclearBall(radius=2).project(matrix).diagonal()
+        tensor([2., 0.])
+    """
 
     def k(self, total: int) -> int:
         return 1
@@ -82,7 +91,19 @@ class NuclearBall(LowRankBall):
 @register_set("SpectralKSupport")
 @dataclass(frozen=True)
 class SpectralKSupport(FractionBall, LowRankBall):
-    """`KSupport` over singular values. This is the set for a model that is to be factorized."""
+    """`KSupport` over singular values. This is the set for a model that is to be factorized.
+
+    It also takes [`Ball`][wolfling.Ball]'s `radius`, `scale` and `ramp`, and `min_size`: it
+    applies to tensors with two or more dimensions and more entries than that.
+
+    Args:
+        fraction: The share of the singular values that a vertex keeps, rounded up to k of them.
+
+    Example:
+        >>> vertex = wf.SpectralKSupport(0.25, radius=1).lmo(torch.randn(8, 8))
+        >>> int(torch.linalg.matrix_rank(vertex))
+        2
+    """
 
     scale: float = field(default=1, kw_only=True)
 
@@ -99,6 +120,14 @@ class SpectralBall(LayerBall):
     The oracle approximates the direction's polar factor from inside the ball. Each singular value
     of the direction that is at least 1% of its Frobenius norm ends within 1.5% of the radius, and
     smaller ones may fall short. In float64, those of 0.1% end within a millionth.
+
+    It also takes [`Ball`][wolfling.Ball]'s `radius`, `scale` and `ramp`, and `min_size`: it
+    applies to tensors with two or more dimensions and more entries than that.
+
+    Example:
+        >>> matrix = torch.diag(torch.tensor([3.0, 1.0]))
+        >>> wf.SpectralBall(radius=2).project(matrix).diagonal()
+        tensor([2., 1.])
     """
 
     scale: float = 3

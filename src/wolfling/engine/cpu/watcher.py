@@ -80,7 +80,9 @@ class Watcher:
         """Return the entries that have changed, and whether some weights have a new address."""
         self._function(tensors.params, tensors.grads, tensors.states, tensors.held, self._job)
         changes, has_moved = self._job[-2:]
-        return [self._entries[i] for i in self._changed[:changes]] if changes else [], has_moved
+        return [self._entries[i] for i in self._changed[:changes]] if changes else [], bool(
+            has_moved
+        )
 
 
 @cache

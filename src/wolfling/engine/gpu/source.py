@@ -51,6 +51,7 @@ def pointer(address, TYPE: tl.constexpr, WIDE: tl.constexpr):
 
 @triton.jit
 def power(x, y):
+    x, y = tl.broadcast(x, y)
     size = tl.where((y == 0) | (tl.abs(x) == 1), 1.0, tl.exp2(y * tl.log2(tl.abs(x))))
     is_whole, is_even = tl.floor(y) == y, tl.floor(y / 2) == y / 2
     signed = tl.where(is_whole & ~is_even & (x.to(tl.int32, bitcast=True) < 0), size * -1, size)
@@ -128,12 +129,10 @@ class _Writer:
             with np.errstate(over="ignore"):  # By its bits, as Triton would widen some literals.
                 bits = np.float32(node.data).view(np.int32)
             return f"tl.full([], {bits}, tl.int32).to({kind}, bitcast=True)"
+        if node.extent is Extent.SCALAR and node.kind is BOOL:
+            return f"{self.scalar(node)}.to(tl.int32) + tl.zeros_like(index) != 0"
         if node.extent is Extent.SCALAR:
-            return (
-                f"{self.scalar(node)} != 0"
-                if node.kind is BOOL
-                else f"{self.scalar(node)}.to({kind})"
-            )
+            return f"{self.scalar(node)}.to({kind})"
         if node.op is Leaf.INDEX:
             return "start.to(tl.int32) + index"
         if node.op is Leaf.LOAD and node.is_field:

@@ -107,7 +107,7 @@ class Evaluation:
             return leaf_number(node, self.entry, self.arguments)
         slot = self.program.slots[node.data]
         if slot.shape != "weights":
-            held = self.state.get(node.data)
+            held: Any = self.state.get(node.data)
             return np.float64(float(held)) if slot.shape == "scalar" else held
         values = stored.read(self.state, node.data, self.working, slot.is_square)
         self.loaded.append(torch.atleast_1d(values))  # Or its dtype would yield to a scalar's.

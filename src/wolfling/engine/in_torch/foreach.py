@@ -56,7 +56,7 @@ def calls_of(program: Program) -> list[Call] | None:
                     is_writable = fields[0].op is not Leaf.STORED or fields[0].data in final
                     places = tuple(program.places[field] for field in fields)
                     factor, in_place = (
-                        scalar and program.places[scalar],
+                        program.places[scalar] if scalar else None,
                         is_last_use and is_writable,
                     )
                     calls.append(Call(name, program.places[node], places, factor, in_place))
@@ -77,8 +77,10 @@ def _select(node: Node, uses: Counter[Node]) -> list[Step]:
         raise _UnsupportedError
     if op in _UNARY:
         return [(_UNARY[op], fields, None)]
+    if op is table.ADD and not scalar and (steps := _decayed_sum(node, uses)):
+        return steps
     if op is table.ADD and not scalar:
-        fused = (_fused_sum(*pair, uses) for pair in (fields, fields[::-1]))
+        fused = (_fused_sum(x, term, uses) for x, term in (fields, fields[::-1]))
         return [next(filter(None, fused), ("add", fields, None))]
     if op in _BINARY and (node.args[0].is_field or op in (table.ADD, table.MUL)):
         return [(_BINARY[op], fields, scalar)]
@@ -90,21 +92,34 @@ def _select(node: Node, uses: Counter[Node]) -> list[Step]:
     raise _UnsupportedError
 
 
+def _scaled(product: Node, uses: Counter[Node]) -> tuple[Node, Node] | None:
+    """Match `c·y`, if nothing else needs it."""
+    if product.op is not table.MUL or uses[product] > 1 or len(product.fields) != 1:
+        return None
+    return product.fields[0], next(arg for arg in product.args if not arg.is_field)
+
+
+def _decayed_sum(node: Node, uses: Counter[Node]) -> list[Step] | None:
+    """Match `x + (move − c·x)`, which is decoupled weight decay."""
+    x, term = node.args
+    if term.op is not table.SUB or uses[term] > 1 or len(term.fields) < 2:
+        return None
+    move, decay = term.args[0], _scaled(term.args[1], uses)
+    if not decay or decay[0] is not x:
+        return None
+    name, fields, factor = _fused_sum(x, move, uses) or ("add", (x, move), None)
+    return [("shrink", (x,), decay[1]), (name, (node, *fields[1:]), factor)]
+
+
 def _fused_sum(x: Node, term: Node, uses: Counter[Node]) -> Step | None:
     """Match `x + c·(y − x)`, `x + c·y·z`, `x + c·y/z` or `x + c·y`."""
-
-    def scaled(product: Node) -> tuple[Node, Node] | None:
-        if product.op is not table.MUL or uses[product] > 1 or len(product.fields) != 1:
-            return None
-        return product.fields[0], next(arg for arg in product.args if not arg.is_field)
-
-    if found := scaled(term):
+    if found := _scaled(term, uses):
         y, factor = found
         if y.op is table.SUB and uses[y] == 1 and y.args[1] is x and y.args[0].is_field:
             return "lerp", (x, y.args[0]), factor
         return "add_scaled", (x, y), factor
     is_pair = term.op in (table.MUL, table.DIV) and uses[term] == 1 and len(term.fields) == 2
-    if is_pair and (found := scaled(term.args[0])):
+    if is_pair and (found := _scaled(term.args[0], uses)):
         return (
             "addcmul" if term.op is table.MUL else "addcdiv",
             (x, found[0], term.args[1]),
@@ -149,7 +164,9 @@ def _make(call: Call, lists: list[Any], scalar: Any) -> list[Tensor]:
         for bound, limit in _BOUNDS.values():
             scalar = np.where(np.isnan(scalar), limit, scalar) if name == bound else scalar
         scalar = scalar.tolist()
-    if name == "add_scaled":
+    if name == "shrink":
+        name, lists = "mul", [*lists, np.subtract(1, scalar).tolist()]
+    elif name == "add_scaled":
         name = "add"
         if isinstance(scalar, list):
             lists = [lists[0], foreach("mul")(lists[1], scalar)]
