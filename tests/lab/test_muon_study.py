@@ -3,8 +3,11 @@
 from dataclasses import replace
 
 import pytest
+import torch
+from support import feed, parameters
 
-from wolfling.lab.reproduce import muon
+import wolfling as wf
+from wolfling.lab.reproduce import muon, muon_step
 from wolfling.lab.reproduce.study import Study
 
 
@@ -36,3 +39,11 @@ def test_the_lengths_that_are_run_bracket_adamws_score(toy, tmp_path, monkeypatc
     assert min(ours) <= time["Muon (steps)"] <= enough
     expected = time["AdamW (steps)"] / time["Muon (steps)"] / 1.5
     assert time["times sooner"] == pytest.approx(expected, rel=0.2)
+
+
+def test_the_float32_loop_that_is_timed_takes_muons_step():
+    (ours,), (theirs,) = parameters((8, 20)), parameters((8, 20))
+    feed(wf.Muon([ours], 1e-3, 0.1, 0.95, adjust_lr_fn=None), 1)
+    theirs.grad = ours.grad
+    muon_step._float32_step([theirs], [torch.zeros(8, 20)])
+    torch.testing.assert_close(theirs, ours, rtol=0, atol=1e-7)

@@ -11,6 +11,7 @@ from wolfling.lab.report import Row, Section
 from wolfling.lab.reproduce import fwadabound as fw
 from wolfling.lab.reproduce.gradient_sensitive import run_mnist
 from wolfling.lab.reproduce.muon import FIRST_RATES, run_muon
+from wolfling.lab.reproduce.muon_step import step_section
 from wolfling.lab.reproduce.normalized_factor import run_factors
 from wolfling.lab.reproduce.reddi import run_reddi
 from wolfling.lab.reproduce.regret import run_slopes
@@ -21,6 +22,7 @@ from wolfling.lab.reproduce.surfaces import surfaces_section
 from wolfling.lab.reproduce.workloads import WORKLOADS
 from wolfling.lab.tasks.images import mnist
 from wolfling.lab.terminal import console
+from wolfling.lab.training import check_device
 
 app = typer.Typer(no_args_is_help=True, help="Repeat the experiments of the two papers, and ours.")
 
@@ -138,6 +140,13 @@ def muon(
     study = Study("Reproduce Muon", seeds, out, device)
     run_muon(study, Location(data, download), list(dict.fromkeys(task or FIRST_RATES)))
     study.publish()
+
+
+@app.command()
+def muon_step(out: arguments.Out = arguments.RESULTS, device: arguments.Device = "cpu") -> None:
+    """Time Muon's step against torch's."""
+    check_device(device)
+    Study("Reproduce Muon step", 1, out, device, [step_section(device)]).publish()
 
 
 @app.command()
