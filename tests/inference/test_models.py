@@ -58,6 +58,17 @@ def test_only_layers_that_gain_become_sparse(monkeypatch):
 
 
 @needs_kernels
+def test_faster_pooling_keeps_the_result_and_its_layout(monkeypatch):
+    monkeypatch.setattr(convert, "_is_faster", lambda new, old: True)
+    model = thinned(nn.Sequential(nn.Conv2d(3, 8, 1), nn.MaxPool2d(3, 2, 1, ceil_mode=True)))
+    fast = wf.to_sparse(model, x := torch.randn(2, 3, 10, 11))
+    assert type(fast[1]).__name__ == "ChannelsLastMaxPool"
+    for one in (x, x[0], x.contiguous(memory_format=torch.channels_last)):
+        assert_same_outputs(fast, model, one)
+        assert fast(one).stride() == model(one).stride()
+
+
+@needs_kernels
 def test_a_transformer_that_loses_more_than_it_gains_stays_dense(monkeypatch):
     model, example = zoo.build("transformer_encoder")
 
@@ -104,6 +115,7 @@ class Wired(nn.Module):
         (lambda m, x: m.norm(y := m.conv(x)) + y, False),
         (lambda m, x: {"normed": m.norm(y := m.conv(x)), "raw": y}, False),
         (lambda m, x: m.norm(m.conv(x).relu_()), False),
+        (lambda m, x: m.norm(m.conv(x)) if len(x) > 1 else m.conv(x), False),
         (lambda m, x: m.norm(m.conv(x)) + m.norm(x), False),
         (lambda m, x: m.norm(m.conv(x)) + m.conv(x), False),
         (lambda m, x: m.norm(m.conv(x)) + m.conv.forward(x), False),

@@ -15,9 +15,10 @@ from wolfling.compress.coverage import check_model
 from wolfling.inference.attention import SplitAttention
 from wolfling.inference.baking import bake_weights
 from wolfling.inference.folding import fold_norms
+from wolfling.inference.layers import ChannelsLastMaxPool
 from wolfling.inference.loading import match_layers
 from wolfling.inference.observation import Usage, observe
-from wolfling.inference.surgery import Surgery, is_attention, sparse_class
+from wolfling.inference.surgery import Surgery, is_attention, is_max_pool, sparse_class
 from wolfling.probing.copies import Model, working_copy
 from wolfling.probing.examples import Example, call, probing
 
@@ -60,7 +61,7 @@ def to_sparse(model: Model, example: Example, *, min_sparsity: float | None = No
             bake_weights(copy)
             run = partial(call, copy.requires_grad_(False), example)
             usage = observe(copy, run)
-            fold_norms(usage)
+            fold_norms(copy, example, usage)
             if min_sparsity is not None:
                 surgery = _convert(usage, min_sparsity, timed=False)
                 surgery.leave_fused_paths(copy)
@@ -97,10 +98,14 @@ def _convert(usage: Mapping[nn.Module, Usage], level: float, timed: bool) -> Sur
     """Replace the layers that have `level` zeros and, if `timed`, are faster for it."""
     surgery = Surgery()
     for layer, used in usage.items():
-        if used.exposed or not (sparse := _sparse_version(layer, level)):
+        if timed and is_max_pool(layer):
+            new: nn.Module | None = ChannelsLastMaxPool(layer)  # type: ignore[arg-type]
+        else:
+            new = None if used.exposed else _sparse_version(layer, level)
+        if not new:
             continue
-        if not timed or _is_faster(partial(_replay, sparse, used), partial(_replay, layer, used)):
-            surgery.replace(layer, sparse)
+        if not timed or _is_faster(partial(_replay, new, used), partial(_replay, layer, used)):
+            surgery.replace(layer, new)
     return surgery
 
 

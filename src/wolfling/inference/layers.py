@@ -170,6 +170,20 @@ class FoldedNorm(nn.Module):
         return input
 
 
+class ChannelsLastMaxPool(nn.MaxPool2d):
+    """Pools in the layout that torch vectorises. Otherwise pooling can outlast the convolutions."""
+
+    def __init__(self, pool: nn.MaxPool2d) -> None:
+        sizes = pool.kernel_size, pool.stride, pool.padding, pool.dilation
+        super().__init__(*sizes, ceil_mode=pool.ceil_mode)
+        self.eval()
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.dim() != 4 or _is_channels_last(input):
+            return super().forward(input)
+        return super().forward(input.contiguous(memory_format=torch.channels_last)).contiguous()
+
+
 def _is_channels_last(x: Tensor) -> bool:
     """Whether channels are innermost in memory. Where sizes of 1 hide it, the strides decide."""
     return x.dim() == 4 and x.stride(1) == 1 and x.stride(3) > 1

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from wolfling.inference.lazy import METADATA
-from wolfling.inference.surgery import is_attention, sparse_class
+from wolfling.inference.surgery import is_attention, is_max_pool, sparse_class
 
 _KEPT_CALLS = 4
 
@@ -38,7 +38,7 @@ class Usage:
     """What one module did.
 
     Attributes:
-        calls: The arguments of its first few calls, if it is a layer that could be sparse.
+        calls: The arguments of its first few calls, if it is a layer that could be replaced.
         exposed: Whether other code read its parameters or buffers.
     """
 
@@ -83,7 +83,8 @@ class _Observer(TorchFunctionMode):
         self._running.append(module)
         usage = self.usage[module]
         usage.count += 1
-        if (sparse_class(module) or is_attention(module)) and usage.count <= _KEPT_CALLS:
+        replaceable = sparse_class(module) or is_attention(module) or is_max_pool(module)
+        if replaceable and usage.count <= _KEPT_CALLS:
             usage.calls.append((args, kwargs))
 
     def leave(self, module: nn.Module, args: tuple[Any, ...], result: Any) -> None:

@@ -34,6 +34,10 @@ def is_attention(layer: nn.Module) -> bool:
     return type(layer) is nn.MultiheadAttention and "forward" not in vars(layer)
 
 
+def is_max_pool(layer: nn.Module) -> bool:
+    return type(layer) is nn.MaxPool2d and not layer.return_indices and "forward" not in vars(layer)
+
+
 def original_of(layer: nn.Module) -> nn.Module | None:
     """Return the layer that this one replaced, with its weights on the meta device."""
     return vars(layer).get("_original")
