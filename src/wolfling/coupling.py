@@ -1,6 +1,6 @@
 """Groups of coupled channels as plain data, and how their channels are ranked and zeroed."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -28,6 +28,10 @@ class Span(NamedTuple):
     block: int
     reads: bool
 
+    def is_matrix(self, tensor: Tensor) -> bool:
+        """Tell a weight that makes or reads the channels from a bias, a scale or a statistic."""
+        return self.reads or tensor.numel() > tensor.shape[self.axis]
+
 
 class Whole(NamedTuple):
     """Channels that cannot be removed, named after the layer that makes them."""
@@ -50,19 +54,28 @@ class ChannelGroup:
         rows = tensor.detach().movedim(span.axis, 0).narrow(0, span.start, self.width * span.block)
         return rows.unflatten(0, (self.width, span.block))
 
-    def readers(self, tensors: Tensors) -> list[Tensor]:
-        """Return the weights that read the group, as matrices with a row for each channel."""
-        spans = (span for span in self.spans if span.reads)
-        return [self.part(span, tensors[span.tensor]).flatten(1) for span in spans]
-
-    def scores(self, tensors: Tensors) -> Tensor:
-        """Return how strongly each channel is read, times how strongly it is made."""
-        shares: dict[bool, list[Tensor]] = {True: [], False: []}
+    def matrices(self, tensors: Tensors) -> Iterator[tuple[Span, Tensor]]:
+        """Yield the group's part of each weight that makes or reads it."""
         for span in self.spans:
-            if (tensor := tensors.get(span.tensor)) is not None and tensor.ndim >= 2:
-                squares = self.part(span, tensor).flatten(1).float().square().sum(1).cpu().double()
-                shares[span.reads].append((squares / squares.sum()).nan_to_num(1))
-        return torch.stack([torch.stack(part).sum(0) for part in shares.values() if part]).prod(0)
+            if span.tensor in tensors and span.is_matrix(tensors[span.tensor]):
+                yield span, self.part(span, tensors[span.tensor])
+
+    def scores(self, tensors: Tensors, moments: Tensors | None = None) -> Tensor:
+        """Return how much each channel matters.
+
+        With the readers' second moments `v`, that is `Σ v·w²` over the weights that read it, an
+        estimate of what its removal adds to the loss. Otherwise it is the channel's share of its
+        readers' squared norms, times its share of its makers'.
+        """
+        squares = [(span, part.float().square()) for span, part in self.matrices(tensors)]
+        if moments and all(span.tensor in moments for span, _ in squares if span.reads):
+            costs = [x * self.part(s, moments[s.tensor]) for s, x in squares if s.reads]
+            if (scores := torch.stack(list(map(_totals, costs))).sum(0)).any():
+                return scores
+        shares: dict[bool, list[Tensor]] = {True: [], False: []}
+        for span, part in squares:
+            shares[span.reads].append(((totals := _totals(part)) / totals.sum()).nan_to_num(1))
+        return torch.stack([torch.stack(some).sum(0) for some in shares.values() if some]).prod(0)
 
     def kept(self, level: float) -> int:
         """Return the width at this level: at least 1, and a multiple of 8 if one is near."""
@@ -78,9 +91,8 @@ class ChannelGroup:
 
     def zero(self, tensors: Tensors, channels: Tensor) -> None:
         """Zero the matrices and kernels that make and read these channels, in place."""
-        for span in self.spans:
-            if (tensor := tensors.get(span.tensor)) is not None and tensor.ndim >= 2:
-                self.part(span, tensor).index_fill_(0, channels.to(tensor.device), 0)
+        for _, part in self.matrices(tensors):
+            part.index_fill_(0, channels.to(part.device), 0)
 
 
 @dataclass(frozen=True, repr=False)
@@ -172,6 +184,23 @@ class Channels:
             return size > min_size and spared.isdisjoint(names)
 
         return replace(self, groups=tuple(filter(is_covered, self)))
+
+
+def kept_indices(
+    removal: Mapping[ChannelGroup, Tensor], shapes: Mapping[str, Sequence[int]]
+) -> dict[tuple[str, int], Tensor]:
+    """Return, for each tensor and axis, a mask of the indices that outlast these channels."""
+    kept: dict[tuple[str, int], Tensor] = {}
+    for group, channels in removal.items():
+        for name, axis, start, block, _ in group.spans:
+            mask = kept.setdefault((name, axis), torch.ones(shapes[name][axis], dtype=torch.bool))
+            mask[start : start + group.width * block].view(-1, block)[channels] = False
+    return kept
+
+
+def _totals(part: Tensor) -> Tensor:
+    """Sum each channel's entries. NumPy's sums do not depend on the number of threads."""
+    return torch.from_numpy(part.cpu().numpy().sum(tuple(range(1, part.ndim)))).double()
 
 
 def layer_of(name: str) -> str:

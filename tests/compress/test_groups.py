@@ -3,6 +3,7 @@
 from functools import partial
 
 import pytest
+import torch
 import zoo
 from torch import nn
 
@@ -40,10 +41,15 @@ def test_a_layer_of_16_times_the_size_keeps_4_times_the_weights():
     assert found[model[2].weight] is None
 
 
-def test_by_filter_the_output_layer_is_free():
-    model = nn.Sequential(nn.Linear(40, 40), nn.Linear(40, 40))
-    found = balls(sparse_groups(model, 0.5, by="filter"))
-    assert [type(found[layer.weight]).__name__ for layer in model] == ["GroupKSupport", "NoneType"]
+def test_by_filter_training_leaves_nothing_for_prune_to_change():
+    model, example = zoo.build("mobilenet")
+    optimizer = wf.Adam(sparse_groups(model, 0.5, by="filter", ramp=3))
+    for _ in range(3):
+        model(example).sum().backward()
+        optimizer.step()
+    pruned = wf.prune(model, 0.5, by="filter")
+    assert torch.equal(pruned(example), model(example))
+    assert wf.shrink(pruned, example)[3][0].weight.shape == (64, 16, 1, 1)
 
 
 def test_a_narrow_layer_is_free_and_the_others_share_the_rest_of_the_budget():

@@ -110,6 +110,21 @@ def inspected(run):
     return {"backends": list(boxed.backends()), "diagnoses": diagnoses, "nan": outcome(ball.step)}
 
 
+def removing(run, wrap=lambda model: model, folder=None):
+    """Remove channels. With a folder, a new optimizer takes over halfway, from a checkpoint."""
+    model = network()
+    found = wf.channels(model, torch.ones(2, 5, dtype=torch.float64))
+    sparsity, model = wf.Sparsity(0.6, 6, by=found, min_size=0), wrap(model)
+    run(model, optimizer := wf.AdamW(model.parameters(), sparsity=sparsity), range(1))
+    if folder:
+        dcp.save(state_of(model, optimizer), checkpoint_id=folder)
+        model.zero_grad()  # With gradients there, torch would give the new optimizer no state.
+        optimizer = wf.AdamW(model.parameters(), sparsity=sparsity)
+        dcp.load(saved := state_of(model, optimizer), checkpoint_id=folder)
+        set_state_dict(model, optimizer, **saved)
+    return run(model, optimizer, range(1, 4))
+
+
 def outcome(function, *args):
     try:
         return function(*args)
@@ -127,6 +142,11 @@ def main(rank, world, folder):
         for name, case in CASES.items()
     }
     results |= {("resumed", name): checkpointed(run, name, f"{folder}/{name}") for name in RESUMED}
+    shard = partial(fully_shard, mesh=init_device_mesh("cpu", (world,)))
+    results["channels"] = [
+        removing(run, DistributedDataParallel),
+        removing(run, shard, f"{folder}/channels{world}"),
+    ]
     results["inspected"] = inspected(run)
     results["early"] = outcome(wf.step_in_backward, wf.SGD(network().parameters()))
     torch.save(results, f"{folder}/{world}-{rank}.pt")

@@ -56,6 +56,13 @@ def test_a_checkpoint_of_two_processes_resumes_on_three(worlds, name):
     assert_as_in_one_process(worlds[3][0]["resumed", name], name, sharded=True)
 
 
+def test_many_processes_remove_the_channels_that_one_does(worlds):
+    expected = ranks.removing(ranks.train)
+    assert (expected == 0).sum() == 4 * (5 + 2)
+    for results in worlds[2] + worlds[3]:
+        torch.testing.assert_close(results["channels"], [expected] * 2, rtol=0, atol=1e-9)
+
+
 def test_a_set_is_refused_on_what_fsdp1_has_flattened():
     (flat,) = parameters((12,))
     _set_fsdp_flattened(flat)  # FSDP1 itself needs an accelerator.

@@ -12,14 +12,16 @@ from torch import Tensor, nn
 from wolfling.compress.coverage import covered
 from wolfling.compress.factorization import cost_per_rank, factorizable, room_for_factors
 from wolfling.compress.structured.choosing import By, covered_channels, is_by_weight
+from wolfling.optim.sparsity import Sparsity
 from wolfling.ranges import BELOW_ONE, NON_NEGATIVE
-from wolfling.selection import MIN_SIZE, Excluded
-from wolfling.sets import ConvexSet, GroupKSupport, KSupport, SpectralKSupport
+from wolfling.selection import MIN_SIZE, Excluded, is_covered
+from wolfling.sets import ConvexSet, KSupport, SpectralKSupport
 
 Groups = list[dict[str, Any]]
+Balls = Mapping[Tensor, ConvexSet | None]
 
 # Trained weights are a blend of vertices, so a vertex may take only part of what is to remain.
-_VERTEX_SHARE, _FILTER_VERTEX_SHARE = 0.2, 0.3
+_VERTEX_SHARE = 0.2
 
 # A ball holds its weights back, so they take this multiple of the optimizer's rate.
 _SPARSE_RATE, _LOW_RANK_RATE = 8, 10
@@ -39,8 +41,11 @@ def sparse_groups(
     """Return parameter groups that prepare a model for `prune(model, sparsity)`.
 
     Each covered weight gets a `KSupport` ball whose k grows as the square root of its size, so
-    that small layers stay denser. By channel, each layer that makes a group's channels gets a
-    `GroupKSupport` ball. The other parameters are free, and take the optimizer's own `lr`.
+    that small layers stay denser. The other parameters are free, and take the optimizer's own `lr`.
+
+    A ball cannot empty a channel under BatchNorm, which scales it up again. So by channel there are
+    no balls: the groups carry a [`Sparsity`][wolfling.Sparsity] that removes the channels during
+    the first `ramp` steps, and `lr` is the hidden layers' rate, by default the optimizer's.
 
     Args:
         model: The model to be trained.
@@ -59,22 +64,24 @@ def sparse_groups(
         [0.04, 0.04, 0.005]
     """
     kept = 1 - BELOW_ONE.check("sparsity", sparsity)
-    options: dict[str, Any] = {"scale": scale, "ramp": ramp, "min_size": min_size}
-    balls: dict[Tensor, ConvexSet]
-    if is_by_weight(by):
-        weights = covered(model, min_size=min_size, exclude=exclude).values()
-        sizes = [weight.numel() for weight in weights]
-        factor = _VERTEX_SHARE * kept * sum(sizes) / sum(map(math.sqrt, sizes))
-        balls = {
-            weight: KSupport(min(1, factor / math.sqrt(size)), **options)
-            for weight, size in zip(weights, sizes, strict=True)
-        }
-    else:
+    if not is_by_weight(by):
         found, matrices = covered_channels(model, by, None, min_size, exclude)
-        ball = GroupKSupport(_FILTER_VERTEX_SHARE * kept, **options)
         spans = (span for group in found for span in group.spans if span.tensor in matrices)
-        makers = (matrices[span.tensor] for span in spans if span.axis == 0 and not span.reads)
-        balls = dict.fromkeys(filter(ball.covers, makers), ball)
+        makers = {matrices[span.tensor] for span in spans if span.axis == 0 and not span.reads}
+        hidden = [p for p in model.parameters() if p in makers and is_covered(p, min_size)]
+        total_steps = 2 * math.ceil(NON_NEGATIVE.check("ramp", ramp))
+        removal = Sparsity(sparsity, total_steps, by=found, min_size=min_size)
+        groups = _groups(model, dict.fromkeys(hidden), lr, 1)
+        return [group | {"sparsity": removal} for group in groups]
+    weights = covered(model, min_size=min_size, exclude=exclude).values()
+    sizes = [weight.numel() for weight in weights]
+    factor = _VERTEX_SHARE * kept * sum(sizes) / sum(map(math.sqrt, sizes))
+    balls: Balls = {
+        weight: KSupport(
+            min(1, factor / math.sqrt(size)), scale=scale, ramp=ramp, min_size=min_size
+        )
+        for weight, size in zip(weights, sizes, strict=True)
+    }
     return _groups(model, balls, lr, _SPARSE_RATE)
 
 
@@ -116,7 +123,7 @@ def low_rank_groups(
     while len(wide) > 1 and rank * cost_per_rank(wide[0]) >= wide[0].numel():
         room -= wide.pop(0).numel()
         rank = max(1, room // sum(map(cost_per_rank, wide)))
-    balls: dict[Tensor, ConvexSet] = {
+    balls: Balls = {
         weight: SpectralKSupport(
             rank / min(weight.flatten(1).shape), scale=scale, ramp=ramp, min_size=min_size
         )
@@ -125,12 +132,10 @@ def low_rank_groups(
     return _groups(model, balls, lr, _LOW_RANK_RATE)
 
 
-def _groups(
-    model: nn.Module, balls: Mapping[Tensor, ConvexSet], lr: float | None, multiple: float
-) -> Groups:
+def _groups(model: nn.Module, balls: Balls, lr: float | None, multiple: float) -> Groups:
     """Gather the parameters that share a ball, and then the free ones."""
     rate = {"lr_multiple": multiple} if lr is None else {"lr": NON_NEGATIVE.check("lr", lr)}
-    members: dict[ConvexSet, list[Tensor]] = {}
+    members: dict[ConvexSet | None, list[Tensor]] = {}
     for weight, ball in balls.items():
         members.setdefault(ball, []).append(weight)
     groups: Groups = [{"params": ps, "constraint": ball, **rate} for ball, ps in members.items()]

@@ -146,7 +146,7 @@ class Optimizer(torch.optim.Optimizer):
                         known.check_tensors(groups)
                     stepper.plan.regroup(settings, lists)
                 if known.has_budgets:
-                    stepper.step(self.state, self._budgets.begin(groups, settings))
+                    stepper.step(self.state, self._budgets.begin(groups, settings, self.state))
                     self._budgets.finish(groups)
                 else:
                     stepper.step(self.state)

@@ -87,8 +87,10 @@ def merge_group(
     group = {key: value for key, value in live.items() if key not in _tag_keys(live)}
     if live["sparsity"]:
         group[sparsity.STEP] = 0  # Which starts the ramp, if the checkpoint is of a dense run.
+    if sparsity.REMOVED in live:
+        group[sparsity.REMOVED] = ""
     group |= {key: deepcopy(value) for key, value in saved.items() if key not in skipped}
-    sparsity.steps_taken(group)
+    sparsity.check_progress(group)
     return group
 
 

@@ -109,8 +109,8 @@ class Reader:
 def _method(statics: Group) -> Method:
     text = statics["constraint"]
     constraint = text and from_text(text)
-    if statics["sparsity"]:
-        return sparsity.method_of(statics["sparsity"], constraint)
+    if statics["sparsity"] and (method := sparsity.method_of(statics["sparsity"], constraint)):
+        return method
     if not constraint:
         return FREE
     cls = Projected if statics["method"] == "project" else FrankWolfe

@@ -12,7 +12,6 @@ from wolfling._compat.optimizers import inner_tensors
 from wolfling.engine import shards, stored, strides
 from wolfling.engine.formats import working_dtype
 from wolfling.methods.constrained import Constrained
-from wolfling.methods.sparse import level_at
 from wolfling.optim import sparsity
 from wolfling.optim.backward import SpentGradient
 from wolfling.optim.base import Optimizer
@@ -114,8 +113,7 @@ def diagnose(optimizer: Any) -> list[Diagnosis]:
             if isinstance(method, Constrained):
                 found.append(Diagnosis(name, *_in_set(method, group, param, state, x, owed), zeros))
             else:
-                given = sparsity.from_text(group["sparsity"])
-                level = level_at(given.level, sparsity.steps_taken(group), given.total_steps)
+                level = sparsity.level_reached(group)
                 pruned = float(ops.ratio(ops.norm(owed), ops.norm(x)))
                 found.append(Diagnosis(name, None, 1 - zeros, pruned, None, zeros, level))
     return found

@@ -4,19 +4,22 @@ import json
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
 from wolfling import selection
+from wolfling.coupling import Channels
 from wolfling.engine.budget import Budget
 from wolfling.engine.entry import Settings
 from wolfling.methods.base import Method
 from wolfling.methods.sparse import Sparse, level_at
+from wolfling.optim import channel_removal
+from wolfling.optim.channel_removal import REMOVED, Removal
 from wolfling.optim.options import Group
 from wolfling.ranges import BELOW_ONE, check_choice
 from wolfling.rules.options import integer
-from wolfling.sets import Box, ConvexSet
+from wolfling.sets import Ball, Box, ConvexSet
 
 STEP, EXCLUDED = "sparsity_step", "sparsity_excluded"
 """A group's keys for the steps that its budget has taken, and the places of what it excludes."""
@@ -48,6 +51,10 @@ class Sparsity:
             with two or more dimensions and over `min_size` entries. Each keeps at least one entry.
         total_steps: The optimizer steps in the whole run. The level is exact from the middle on.
             At 0 it holds from the first step, to go on training a model that is already sparse.
+        by: `"weight"`, or the result of [`channels`][wolfling.channels]. Then `level` is the share
+            of each group's channels, and [`shrink`][wolfling.shrink] removes them after training.
+            They go for good, along a cubic, in order of `Σ v·w²` over the weights that read them;
+            under a rule without `v`, in order of those weights' norm times their makers'.
         uniform: Hold each tensor at the level. Otherwise they share one threshold, which leaves
             small layers denser and keeps more accuracy.
         min_size: Tensors with no more entries than this stay dense.
@@ -67,12 +74,17 @@ class Sparsity:
     level: float
     total_steps: int
     _: KW_ONLY
+    by: Literal["weight"] | Channels = "weight"
     uniform: bool = False
     min_size: int = selection.MIN_SIZE
     exclude: selection.Excluded = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         BELOW_ONE.check_field(self, "level")
+        if not isinstance(self.by, Channels) and self.by != "weight":
+            raise ValueError(
+                f"Sparsity's by must be 'weight' or wf.channels(model, example), not {self.by!r}"
+            )
         checked = {
             "total_steps": _COUNT.check("Sparsity's total_steps", self.total_steps),
             "min_size": _COUNT.check("Sparsity's min_size", self.min_size),
@@ -93,22 +105,54 @@ def serialise(groups: list[Group], model: nn.Module | None) -> None:
         for number, group in enumerate(groups)
         for name, param in zip(_names(group, number), group["params"], strict=True)
     }
-    changes = []
+    changes, texts = [], dict[int, str]()
     for group in pending:
-        given, fields = group["sparsity"], ("level", "total_steps", "uniform", "min_size")
+        given = group["sparsity"]
         spared = selection.excluded(given.exclude, named, model) if given.exclude else set()
-        text = json.dumps({name: getattr(given, name) for name in fields})
+        if id(given) not in texts:
+            texts[id(given)] = _to_text(given, groups, named, model, spared)
         excluded = [index for index, param in enumerate(group["params"]) if param in spared]
-        changes.append({"sparsity": text, EXCLUDED: excluded, STEP: group.get(STEP, 0)})
+        changes.append({"sparsity": texts[id(given)], EXCLUDED: excluded, STEP: group.get(STEP, 0)})
+        if isinstance(given.by, Channels):
+            sharers = (other for other in groups if other.get("sparsity") == texts[id(given)])
+            changes[-1][REMOVED] = next(sharers, {}).get(REMOVED, "")
     merged = [group | change for group, change in zip(pending, changes, strict=True)]
     for text in {change["sparsity"] for change in changes}:
-        if not any(any(True for _ in covered(g)) for g in groups + merged if g["sparsity"] == text):
+        sharers = (group for group in groups + merged if group["sparsity"] == text)
+        if from_text(text).by == "weight" and not any(
+            any(True for _ in covered(g)) for g in sharers
+        ):
             raise ValueError(
                 "Sparsity covers nothing: no trainable tensor that is not excluded has two or more "
                 f"dimensions and over {from_text(text).min_size:,} entries. Lower its min_size."
             )
     for group, change in zip(pending, changes, strict=True):
         group.update(change)
+
+
+def _to_text(
+    given: Sparsity,
+    groups: list[Group],
+    named: dict[str, Tensor],
+    model: nn.Module | None,
+    spared: set[Tensor],
+) -> str:
+    plain = {name: getattr(given, name) for name in ("level", "total_steps", "uniform", "min_size")}
+    if not isinstance(given.by, Channels):
+        return json.dumps(plain)
+    others = [group for group in groups if group.get("sparsity") != given]
+    for text in (group.get("sparsity") for group in others):  # A group that is added joins in.
+        if isinstance(text, str) and "by" in (old := json.loads(text)) and old | plain == old:
+            return text
+    spared = spared | {param for group in others for param in group["params"] if param.ndim > 1}
+    named = named | (dict(model.named_parameters()) if model is not None else {})
+    found = channel_removal.placed(given.by, groups, named, spared, given.min_size)
+    if not found:
+        raise ValueError(
+            "Sparsity covers nothing: each group of channels is read by a frozen layer, touches "
+            f"an excluded one, or has at most {given.min_size:,} weights (min_size).\n{given.by}"
+        )
+    return json.dumps(plain | {"by": found.to_dict()})
 
 
 def _names(group: Group, number: int) -> Iterable[str]:
@@ -118,7 +162,10 @@ def _names(group: Group, number: int) -> Iterable[str]:
 @lru_cache(maxsize=256)
 def from_text(text: str) -> Sparsity:
     try:
-        return Sparsity(**json.loads(text))
+        plain = json.loads(text)
+        return Sparsity(
+            **plain | ({"by": Channels.from_dict(plain["by"])} if "by" in plain else {})
+        )
     except TypeError:
         raise ValueError(f"{text} does not describe a Sparsity") from None
 
@@ -136,8 +183,13 @@ def covered(group: Group) -> Iterable[Tensor]:
             yield param
 
 
-def method_of(text: str, constraint: ConvexSet | None) -> Method:
-    """Return the method for a group's `Sparsity`. FWAdaBound's default box makes way for it."""
+def method_of(text: str, constraint: ConvexSet | None) -> Method | None:
+    """Return the method for a group's `Sparsity`. FWAdaBound's default box makes way for it.
+
+    Channels need no method, as they are zeroed after the step. That keeps a weight in its ball.
+    """
+    if from_text(text).by != "weight" and isinstance(constraint, Ball | Box | None):
+        return None
     if constraint and not (isinstance(constraint, Box) and constraint.grows):
         raise ValueError(
             f"Sparsity and constraint={type(constraint).__name__} both decide where the weights "
@@ -151,29 +203,57 @@ class Budgets:
 
     def __init__(self) -> None:
         self._budgets: Mapping[str, Budget] = {}
+        self._removals: Mapping[str, Removal] = {}
 
-    def begin(self, groups: list[Group], settings: list[Settings]) -> list[Budget]:
-        """Return the budgets of the next step, each at that step's level."""
+    def begin(
+        self, groups: list[Group], settings: list[Settings], state: Mapping[Tensor, Any]
+    ) -> list[Budget]:
+        """Return the budgets of the next step, each at that step's level, and choose channels."""
         sharing: dict[str, list[tuple[Group, Settings]]] = {}
         for pair in zip(groups, settings, strict=True):
             if pair[1].has_budget:
                 sharing.setdefault(pair[0]["sparsity"], []).append(pair)
-        self._budgets = {
-            text: self._budgets.get(text) or Budget(from_text(text).uniform) for text in sharing
-        }
+        budgets, removals = {}, {}
         for text, pairs in sharing.items():
-            budget, given = self._budgets[text], from_text(text)
-            budget.groups = [own for _, own in pairs]
-            moves = any(own.moves for own in budget.groups)
-            budget.step = max(steps_taken(group) for group, _ in pairs) + moves
-            budget.level = level_at(given.level, budget.step, given.total_steps)
-        return list(self._budgets.values())
+            given, moves = from_text(text), any(own.moves for _, own in pairs)
+            step = max(steps_taken(group) for group, _ in pairs) + moves
+            if isinstance(given.by, Channels):
+                removal = self._removals.get(text) or Removal(
+                    given.by, given.level, given.total_steps
+                )
+                removal.step, removal.moves, removals[text] = step, moves, removal
+                removal.choose(pairs[0][0], groups, settings, state)
+            else:
+                budgets[text] = budget = self._budgets.get(text) or Budget(given.uniform)
+                budget.groups, budget.step = [own for _, own in pairs], step
+                budget.level = level_at(given.level, step, given.total_steps)
+        self._budgets, self._removals = budgets, removals
+        return list(budgets.values())
 
     def finish(self, groups: list[Group]) -> None:
-        """Count the step that `begin` prepared."""
+        """Count the step that `begin` prepared, and zero the channels that have gone."""
+        for text, removal in self._removals.items():
+            removal.finish([group for group in groups if group["sparsity"] == text], groups)
         for group in groups:
-            if budget := self._budgets.get(group["sparsity"]):
-                group[STEP] = budget.step
+            if own := self._budgets.get(group["sparsity"]) or self._removals.get(group["sparsity"]):
+                group[STEP] = own.step
+
+
+def level_reached(group: Group) -> float:
+    """Return the level to which a group's ramp has risen."""
+    given, step = from_text(group["sparsity"]), steps_taken(group)
+    if given.by == "weight":
+        return level_at(given.level, step, given.total_steps)
+    return given.level * channel_removal.share_at(step, given.total_steps)
+
+
+def check_progress(group: Group) -> None:
+    """Refuse a loaded group whose record of its `Sparsity`'s progress is malformed."""
+    steps_taken(group)
+    if isinstance(text := group["sparsity"], str) and isinstance(
+        by := from_text(text).by, Channels
+    ):
+        channel_removal.removed_in(group, by)
 
 
 def steps_taken(group: Group) -> Any:

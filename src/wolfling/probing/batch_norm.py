@@ -68,9 +68,7 @@ def recompute(model: nn.Module, data: Iterable[Any]) -> None:
 
     example = None
     with _before_each(layers, measure):
-        for example in examples_in(
-            data
-        ):  # A loader shuffles and augments with the caller's generator.
+        for example in examples_in(data):  # A loader shuffles with the caller's generator.
             with probing(model):
                 call(model, example)
     if example is None:

@@ -3,7 +3,6 @@
 Tracing sees operations, not the Python around them, which may hard-code a width or divide by one.
 """
 
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from wolfling.compress.coverage import named_tensors
 from wolfling.compress.narrowing import resize
 from wolfling.compress.structured.rules import is_elementwise
 from wolfling.compress.tracing import Operation, watching
-from wolfling.coupling import ChannelGroup
+from wolfling.coupling import ChannelGroup, kept_indices
 from wolfling.probing.copies import Model, working_copy
 from wolfling.probing.examples import Example, call, mapped, probing, tensors_in
 
@@ -44,19 +43,11 @@ def zeroed(model: Model, removal: Removal) -> Model:
 def narrowed(model: Model, removal: Removal) -> Model:
     """Return a copy without these channels."""
     tensors = named_tensors(model := working_copy(model))
-    kept: dict[str, dict[int, Tensor]] = defaultdict(dict)
-    for group, channels in removal.items():
-        for name, axis, start, block, _ in group.spans:
-            mask = kept[name].setdefault(
-                axis, torch.ones(tensors[name].shape[axis], dtype=torch.bool)
-            )
-            mask[start : start + group.width * block].view(-1, block)[channels] = False
-    values = {}
-    for name, masks in kept.items():
-        value = tensors[name].detach()
-        for axis, mask in masks.items():
-            value = value.index_select(axis, mask.nonzero()[:, 0].to(value.device))
-        values[tensors[name]] = value
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    values: dict[Tensor, Tensor] = {}
+    for (name, axis), kept in kept_indices(removal, shapes).items():
+        value = values.get(tensors[name], tensors[name])
+        values[tensors[name]] = value.index_select(axis, kept.nonzero()[:, 0].to(value.device))
     resize(model, {tensor: value.shape for tensor, value in values.items()})
     for tensor, value in values.items():
         tensor.copy_(value)

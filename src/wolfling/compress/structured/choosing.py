@@ -44,7 +44,7 @@ def covered_channels(
             "Nothing to compress: no group of hidden channels is free of excluded layers and has "
             f"over {min_size:,} weights (min_size).\n{by}"
         )
-    names = (span.tensor for group in found for span in group.spans)
-    weights = {name: tensors[name] for name in names if tensors[name].ndim >= 2}
+    names = (span.tensor for group in found for span, _ in group.matrices(tensors))
+    weights = {name: tensors[name] for name in names}
     check_direct(model, weights)
     return found, weights

@@ -89,7 +89,8 @@ def _dead_channels(model: nn.Module, groups: list[ChannelGroup]) -> dict[Channel
     while is_growing:
         is_growing = False
         for group in reversed(groups):
-            is_read = torch.stack([rows.any(1).cpu() for rows in group.readers(tensors)]).any(0)
+            readers = (part for span, part in group.matrices(tensors) if span.reads)
+            is_read = torch.stack([part.flatten(1).any(1).cpu() for part in readers]).any(0)
             unread = (~is_read).nonzero()[:, 0][: group.width - 1]
             if len(unread) > len(dead.get(group, ())):
                 group.zero(tensors, unread)

@@ -33,8 +33,8 @@ def built_in(by: By) -> dict[str, Contender]:
     usual = {"lr": USUAL_RATE}
     gradual = Contender("gradual pruning", _gradual, usual)
     if by == "filter":
-        ball = Contender("Adam in GroupKSupport", adam_in_balls, usual)
-        return {"wolfling": ball, "gradual": gradual, "sfw": sfw, "adam": ADAM}
+        removal = Contender("Sparsity by channels", _removal, usual)
+        return {"wolfling": removal, "gradual": gradual, "adam": ADAM}
     return {
         "wolfling": Contender("Sparsity", _sparsity, usual),
         "uniform": Contender("Sparsity, uniform", _sparsity, usual | {"uniform": True}),
@@ -63,6 +63,10 @@ def adam_in_balls(
 ) -> Optimizer:
     """Build Adam on `sparse_groups` or `low_rank_groups`."""
     return wf.Adam(_groups(model, by, aim, total_steps), lr=lr, **options)
+
+
+def _removal(model: nn.Module, level: float, total_steps: int, lr: float) -> Optimizer:
+    return wf.Adam(wf.sparse_groups(model, level, by="filter", ramp=total_steps // 2), lr=lr)
 
 
 def _sfw(model: nn.Module, by: By, aim: float, total_steps: int, lr: float) -> Optimizer:

@@ -1,7 +1,7 @@
 """`wolfling reproduce`."""
 
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -9,6 +9,7 @@ from wolfling.lab import arguments
 from wolfling.lab.data import Location
 from wolfling.lab.report import Row, Section
 from wolfling.lab.reproduce import fwadabound as fw
+from wolfling.lab.reproduce import narrow_models
 from wolfling.lab.reproduce.gradient_sensitive import run_mnist
 from wolfling.lab.reproduce.muon import FIRST_RATES, run_muon
 from wolfling.lab.reproduce.muon_step import step_section
@@ -20,6 +21,7 @@ from wolfling.lab.reproduce.step_costs import GRADIENT, step_costs
 from wolfling.lab.reproduce.study import Study
 from wolfling.lab.reproduce.surfaces import surfaces_section
 from wolfling.lab.reproduce.workloads import WORKLOADS
+from wolfling.lab.tasks import load_task
 from wolfling.lab.tasks.images import mnist
 from wolfling.lab.terminal import console
 from wolfling.lab.training import check_device
@@ -147,6 +149,26 @@ def muon_step(out: arguments.Out = arguments.RESULTS, device: arguments.Device =
     """Time Muon's step against torch's."""
     check_device(device)
     Study("Reproduce Muon step", 1, out, device, [step_section(device)]).publish()
+
+
+@app.command()
+def channels(
+    task: Annotated[Literal["mobilenet", "minilm"], typer.Argument(help="The model and data.")],
+    accuracy: Annotated[bool, typer.Option(help="Train by each method.")] = True,
+    speed: Annotated[bool, typer.Option(help="Weigh and time the shrunk model.")] = True,
+    seeds: arguments.Seeds = 3,
+    data: arguments.Data = None,
+    download: arguments.Download = False,
+    out: arguments.Out = arguments.RESULTS,
+) -> None:
+    """Remove channels, against Torch-Pruning and a narrow dense network."""
+    loaded, case = load_task(task, data, download), narrow_models.CASES[task]
+    study = Study(f"Reproduce channels ({task})", seeds, out)
+    if accuracy:
+        narrow_models.run_accuracy(study, loaded, case)
+    if speed:
+        narrow_models.run_speed(study, loaded, case)
+    study.publish()
 
 
 @app.command()
