@@ -13,6 +13,9 @@ from pruned import assert_same_outputs, converted, needs_kernels
 from torch import nn
 
 from wolfling.inference import plans
+from wolfling.inference.job import OFFSET_UNIT
+from wolfling.inference.tiling import MAX_TAPS, Tiling
+from wolfling.inference.window import Window
 
 widths = st.sampled_from([1, 3, 4, 7, 16, 37, 70, 300])
 densities = st.sampled_from([0.01, 0.1, 1.0])
@@ -89,6 +92,14 @@ def test_padding_modes_and_groups(mode, padding, groups):
 )
 def test_extreme_sizes(dense, shape):
     check(dense(), shape, 0.05, threads=2)
+
+
+def test_offsets_fit_16_bits_on_the_widest_target():
+    for height in (1, 2, 3, 5, 16, 32, 100, MAX_TAPS):
+        for stride in range(1, min(height, 40) + 2):
+            for width in (1, max(1, MAX_TAPS // height // 4), MAX_TAPS // height):
+                tiling = Tiling(Window((height, width), (stride, 1)), 999, 8, lanes=16)
+                assert 64 * tiling.block * tiling.planes * tiling.pitch <= 2**16 * OFFSET_UNIT
 
 
 def test_a_layer_of_zeros_gives_its_bias_and_an_empty_batch_gives_nothing():

@@ -59,7 +59,8 @@ class Tiling:
 
     @cached_property
     def is_banded(self) -> bool:
-        return self.window.dilation[0] == 1 and self.window.size[0] > self.window.stride[0]
+        """Whether successive lines share at least a third of their inputs."""
+        return self.window.dilation[0] == 1 and 2 * self.window.size[0] >= 3 * self.window.stride[0]
 
     @cached_property
     def halo(self) -> int:

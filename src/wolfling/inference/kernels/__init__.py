@@ -92,12 +92,6 @@ def _write_tiles(module: ir.Module, lanes: int, registers: int) -> ir.Function:
         start = (count * worker // job.workers) & -QUAD
         for skipped, rows in ((start, count - start), (0, start)):
             part = b.floats_on(sums, depth * lanes * skipped)
-            b.run(
-                unpack,
-                part,
-                rows,
-                depth,
-                scratch,
-                b.floats_on(y, (row + skipped) * job.out_channel),
-            )
+            outputs = b.floats_on(y, (row + skipped) * job.out_channel)
+            b.run(unpack, part, rows, depth, scratch, outputs)
     return b.finish()
