@@ -49,7 +49,7 @@ def relative_error(result, expected, start):
 def test_it_follows_its_formula(shape, dtype, tolerance, backend, monkeypatch):
     monkeypatch.setattr(wf.linalg.products, "cpu_has_bfloat16", lambda: False)
     x, *grads = (noise(shape, seed, dtype) for seed in range(6))
-    expected = transcription(x, grads, 0.02, 0.03, 0.85, "match_rms_adamw")
+    expected = transcription(x, grads, 0.02, 0.05, 0.85, "match_rms_adamw")
     assert relative_error(stepped(wf.Muon, x, grads, backend=backend), expected, x) < tolerance
 
 
@@ -93,7 +93,7 @@ def test_it_continues_torchs_checkpoint():
 @pytest.mark.parametrize(("shape", "use_muon"), [((37,), True), ((), True), ((5, 6), False)])
 def test_vectors_and_marked_groups_take_adamws_step(shape, use_muon, backend):
     ours = wf.Muon([{"params": parameters(shape), "use_muon": use_muon}], backend=backend)
-    theirs = torch.optim.AdamW(parameters(shape), 0.02, (0.85, 0.99), 1e-7, 0.03)
+    theirs = torch.optim.AdamW(parameters(shape), 0.02, (0.85, 0.99), 1e-7, 0.05)
     torch.testing.assert_close(feed(ours, 5), feed(theirs, 5))
 
 

@@ -61,7 +61,7 @@ class Muon(Optimizer):
         self,
         params: nn.Module | ParamsT,
         lr: Rate = 0.02,
-        weight_decay: Rate = 0.03,
+        weight_decay: Rate = 0.05,
         momentum: float = 0.85,
         nesterov: bool = True,
         ns_coefficients: tuple[float, float, float] = (3.4445, -4.7750, 2.0315),
