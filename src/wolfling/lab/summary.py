@@ -119,8 +119,8 @@ def verdict(comparison: Comparison) -> str:
     if times := comparison.time_to_score:
         soonest = max(times.budgets, key=lambda name: times.speedup(name) or 0)
         goal = f"{times.baseline}'s final score"
-        if soonest == times.baseline:
-            return f"{text} No other optimizer reaches {goal} sooner."
+        if (times.speedup(soonest) or 0) < 1.05:
+            return f"{text} No other optimizer reaches {goal} clearly sooner."
         text += f" {soonest} reaches {goal} {times.speedup(soonest):.1f} times as fast."
     return text
 

@@ -22,11 +22,11 @@ def warped_digits() -> Task:
         parts.append(Batches(images, part.targets.repeat(copies), 60, part.shuffle))
     train, validation, test = parts
     return Task(
-        partial(models.small_cnn, (16, 64, 128), channels=1, side=SIDE),
+        partial(models.small_cnn, (16, 32, 64), channels=1, side=SIDE),
         train,
         validation,
         test,
-        epochs=1,
+        epochs=2,
         schedule=schedules.warmup_linear,
         name="warped-digits",
         note="A small CNN on distorted UCI optical digits (Alpaydin and Kaynak, CC BY 4.0).",
