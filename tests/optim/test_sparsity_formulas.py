@@ -16,6 +16,7 @@ class Reference:
     def __init__(self, weights, cls, **options):
         self.z = [nn.Parameter(weight.detach().clone()) for weight in weights]
         self.optimizer, self.lr = cls(self.z, **options), options["lr"]
+        self.decay = options["weight_decay"] if cls is torch.optim.AdamW else 0
         self.x = [z.detach().clone() for z in self.z]
         self.norm = np.array([float(x.norm()) for x in self.x])
         self.travel, self.mean = np.zeros((2, len(weights)))
@@ -23,13 +24,13 @@ class Reference:
 
     @torch.no_grad()
     def step(self, grads, t):
-        before = [z.clone() for z in self.z]
+        decayed = [z * (1 - self.lr * self.decay) for z in self.z]
         for z, grad in zip(self.z, grads, strict=True):
             z.grad = grad
         self.optimizer.step()
         rigidity, roots, saliencies = 1 / (1 + self.travel**2), [], []
         for i, z in enumerate(self.z):
-            z += (self.x[i] != 0) * (z - before[i]) * (max(self.density[i], 0.01) ** -0.25 - 1)
+            z += (self.x[i] != 0) * (z - decayed[i]) * (max(self.density[i], 0.01) ** -0.25 - 1)
             roots.append(self.optimizer.state[z].get("exp_avg_sq", torch.zeros_like(z)).sqrt())
             sensitivity = roots[i] / self.mean[i] + 0.1 if self.mean[i] else 1
             saliencies.append(z.abs() * (1 - rigidity[i] + rigidity[i] * sensitivity))

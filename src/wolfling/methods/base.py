@@ -52,6 +52,10 @@ class Method:
         """The point that weight decay acts on."""
         return s["weight"]
 
+    def amplify(self, delta: Value, s: State) -> Value:
+        """Scale the rule's move, before weight decay joins it."""
+        return delta
+
     def apply(self, move: Move, s: State) -> None:
         s["weight"] = s["weight"] + move.delta
 

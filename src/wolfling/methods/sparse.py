@@ -119,10 +119,13 @@ class Sparse(Method):
     def position(self, s: State) -> Value:
         return s["weight"] + s["owed"]
 
-    def apply(self, move: Move, s: State) -> None:
+    def amplify(self, delta: Value, s: State) -> Value:
         # A sparse layer sums fewer weights, so each must go further to change its output as much.
         boost = 1 / ops.sqrt(ops.sqrt(ops.maximum(s["density"], _LEAST_DENSITY)))
-        s["owed"] = s["owed"] + where(s["weight"] == 0, 1.0, boost) * move.delta
+        return where(s["weight"] == 0, 1.0, boost) * delta
+
+    def apply(self, move: Move, s: State) -> None:
+        s["owed"] = s["owed"] + move.delta
 
     def needs_fit(self, state: Mapping[str, Any], dtype: torch.dtype) -> bool:
         return state["fitted_to"] != _FITTED

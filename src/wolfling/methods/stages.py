@@ -45,6 +45,7 @@ def _propose(spec: StepSpec, s: State, o: Options) -> Move:
     if factor is not None:
         s["previous_grad"] = g
         move = replace(move, delta=factor * move.delta)
+    move = replace(move, delta=spec.method.amplify(move.delta, s))
     if o.weight_decay and decoupled:
         move = replace(move, delta=move.delta - o.lr * o.weight_decay * spec.method.position(s))
     return move

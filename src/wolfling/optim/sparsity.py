@@ -33,7 +33,8 @@ class Sparsity:
 
     Give it to any optimizer as `sparsity=`. The optimizer keeps `z`, the dense weights that its
     moves would have reached, and the model holds only the entries of `z` that score highest. So a
-    weight that was pruned too early can come back. For a move `Δ` at step `t`:
+    weight that was pruned too early can come back. For a move `Δ` at step `t`, after any
+    decoupled weight decay of `z`:
 
         z ← z + Δ·density^−¼ where the weight is kept, and z + Δ elsewhere
         a = |z|·(1 − ρ + ρ·(√v/mean(√v) + 0.1))
