@@ -10,6 +10,7 @@ from support import identical, noise
 from torch import nn
 
 import wolfling as wf
+from wolfling.selection import is_covered
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -52,6 +53,32 @@ def test_lightning_learns_and_resumes(tmp_path):
     whole, resumed = train(tmp_path), train(tmp_path, f"{tmp_path}/epoch=0.ckpt")
     identical(resumed.state_dict(), whole.state_dict())
     assert error_of(wf.prune(whole.layers, 0.9), 32) < 0.3
+
+
+def share_of_zeros(model):
+    weights = torch.cat([p.flatten() for p in model.parameters() if is_covered(p)])
+    return pytest.approx(1 - int(weights.count_nonzero()) / len(weights), abs=1 / len(weights))
+
+
+def test_hugging_faces_trainer_ends_with_a_sparse_best_model(tmp_path):
+    train = example("sparse_hugging_face_trainer")
+    whole, resumed = train(tmp_path), train(tmp_path, f"{tmp_path}/checkpoint-6")
+    identical(resumed.model.state_dict(), whole.model.state_dict())
+    assert whole.optimizer_cls_and_kwargs[1]["sparsity"].total_steps == whole.state.global_step
+    assert min(entry["step"] for entry in whole.state.log_history) == 12
+    assert share_of_zeros(whole.model) == 0.8
+    assert whole.state.best_metric < 2
+
+
+@pytest.mark.filterwarnings("ignore:::lightning")
+def test_lightning_ends_with_a_sparse_best_model(tmp_path):
+    train = example("sparse_lightning_module")
+    whole, resumed = train(tmp_path), train(tmp_path, f"{tmp_path}/epoch=0.ckpt")
+    identical(resumed.model.state_dict(), whole.model.state_dict())
+    for path, loss in whole.checkpoint_callback.best_k_models.items():
+        model = type(whole.model).load_from_checkpoint(path, weights_only=True)
+        assert (share_of_zeros(model) == 0.9) == bool(loss.isfinite())
+    assert error_of(whole.model.layers, 32) < 0.1
 
 
 @pytest.mark.parametrize("compiled", ["nothing", "model", "step"])

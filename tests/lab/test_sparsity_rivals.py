@@ -7,8 +7,11 @@ import pytest
 import torch
 from torch import nn
 
+from wolfling.lab import models
 from wolfling.lab.compression.gradual import GradualPruning
 from wolfling.lab.compression.pat import pruning_aware
+from wolfling.lab.reproduce import sparsity
+from wolfling.lab.tasks import TASKS
 from wolfling.lab.training import train
 
 RIVALS = {
@@ -33,3 +36,17 @@ def test_only_lamp_spares_a_layer_of_small_weights(toy, name):
     assert kept[0] == 1_600
     assert kept[1] + kept[2] == 640
     assert kept[2] == (pytest.approx(320, abs=30) if name == "lamp" else 0)
+
+
+def test_the_study_divides_our_loss_by_the_best_rivals(results, toy, tmp_path, monkeypatch):
+    pytest.importorskip("torchao")
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+    task = replace(toy, model=partial(models.mlp, 4, 40, 40, 2), metric="loss")
+    monkeypatch.setitem(TASKS, "lookup", lambda _: task)
+    monkeypatch.setitem(sparsity.CASES, "lookup", sparsity.Case(0.99, [1e-2], [1e-2]))
+    tables = results("reproduce", "sparsity", "--task", "lookup", "--seeds", 1, out=tmp_path)
+    losses = {row["optimizer"]: row["loss"]["mean"] for row in tables["tables"]["toy"]}
+    dense, ours = losses.pop("dense"), losses.pop("Sparsity")
+    [row] = tables["tables"]["Ratios"]
+    assert losses.keys() == {"magnitude", "lamp", "pat"}
+    assert row["ratio"] == pytest.approx((ours - dense) / (min(losses.values()) - dense))

@@ -17,6 +17,7 @@ from wolfling.lab.reproduce.normalized_factor import run_factors
 from wolfling.lab.reproduce.reddi import run_reddi
 from wolfling.lab.reproduce.regret import run_slopes
 from wolfling.lab.reproduce.small_state import run_states
+from wolfling.lab.reproduce.sparsity import CASES, RIVALS, run_sparsity
 from wolfling.lab.reproduce.step_costs import GRADIENT, step_costs
 from wolfling.lab.reproduce.study import Study
 from wolfling.lab.reproduce.surfaces import surfaces_section
@@ -123,6 +124,28 @@ def small_state(
     """Train with fp32, bf16 and int8 state on MNIST, CIFAR-10, Penn Treebank and Fashion-MNIST."""
     study = Study("Reproduce small state", seeds, out, device)
     run_states(study, Location(data, download))
+    study.publish()
+
+
+@app.command()
+def sparsity(
+    task: Annotated[
+        list[str] | None,
+        typer.Option(help=f"Of {', '.join(CASES)}. May be repeated.", show_default="all"),
+    ] = None,
+    rival: Annotated[
+        list[str] | None,
+        typer.Option(help=f"Of {', '.join(RIVALS)}. May be repeated.", show_default="all"),
+    ] = None,
+    seeds: arguments.Seeds = 3,
+    data: arguments.Data = None,
+    download: arguments.Download = False,
+    out: arguments.Out = arguments.RESULTS,
+    device: arguments.Device = "cpu",
+) -> None:
+    """Compare Sparsity with gradual pruning and torchao's PAT, from scratch and pretrained."""
+    study = Study("Reproduce sparsity", seeds, out, device)
+    run_sparsity(study, Location(data, download), task or list(CASES), rival or list(RIVALS))
     study.publish()
 
 
