@@ -90,6 +90,14 @@ def test_bfloat16_never_meets_steps_on_the_gram_matrix(spectrum, monkeypatch):
     assert error((rough * matrix).sum(), (exact(matrix, (JORDAN,) * 5) * matrix).sum()) < 0.1
 
 
+@pytest.mark.parametrize("shape", [(2, 3000), (70, 80)])
+def test_a_matrix_too_large_to_square_gives_zero_and_a_nan_is_not_hidden(shape):
+    matrix, method = 1e19 * noise(shape, 0), NewtonSchulz((JORDAN,) * 5)
+    assert not polar_factor(matrix, method).any()
+    matrix[0, 0] = torch.nan
+    assert polar_factor(matrix, method).isnan().all()
+
+
 def test_autocast_does_not_reach_the_products():
     matrix, method = with_spectrum((24, 300), "power law"), NewtonSchulz((JORDAN,) * 5)
     with torch.autocast("cpu"):

@@ -109,6 +109,13 @@ def test_a_gradient_that_is_not_finite_is_refused_by_name(bad, backend):
     identical(snapshot(optimizer), before)
 
 
+@backends
+def test_empty_matrices_are_passed_over(backend):
+    alone = feed(wf.Muon([parameters((3, 5))[0]], backend=backend), 2)
+    together = feed(wf.Muon(parameters((3, 5), (0, 4), (4, 0)), backend=backend), 2)
+    identical(together[0], alone[0])
+
+
 def test_clipping_sparsity_and_a_smaller_state_than_adamws():
     model = models.mlp(20, 100, 100, 2)
     optimizer = wf.Muon(model, max_grad_norm=1, sparsity=wf.Sparsity(0.9, 6))
@@ -174,6 +181,10 @@ def test_a_weight_norm_keeps_its_gains_and_a_layer_norm_its_table():
     normed = parametrizations.weight_norm(nn.Conv1d(3, 4, 2))
     model = nn.Sequential(normed, nn.LayerNorm((4, 5)), nn.Linear(5, 2), nn.LayerNorm((4, 2)))
     assert split(model)[0] == ["0.parametrizations.weight.original1"]
+
+
+def test_a_single_output_is_the_output_layer():
+    assert split(models.mlp(4, 8, 8, 1))[0] == ["1.weight", "3.weight"]
 
 
 def test_a_lone_layer_is_not_taken_for_an_output_layer():

@@ -114,7 +114,7 @@ def _normalize(gram: Tensor, method: NewtonSchulz) -> Tensor:
     """Bring the Gram matrices' eigenvalues into [0, 1], and return the factor that this is on X."""
     diagonal = gram.diagonal(0, 1, 2)
     squared_norm = diagonal.sum(1).view(-1, 1, 1).clamp_(min=method.eps**2)
-    gram /= squared_norm
+    gram.div_(squared_norm).nan_to_num_(0)  # A matrix too large to square gives 0, as in torch.
     if method.tight:  # No Gram matrix of trace 1 has a smaller norm than the floor here.
         rest = torch.linalg.matrix_norm(gram, keepdim=True).clamp_(min=gram.shape[1] ** -0.5)
         gram /= rest

@@ -24,6 +24,10 @@ def orthogonalize(
         block_rows: Cut the rows into equal blocks of at most this many, each with its own factor.
         gain: Scales each block.
     """
+    if not all(map(Tensor.numel, tensors)):
+        filled = [tensor for tensor in tensors if tensor.numel()]
+        found = iter(orthogonalize(filled, method, block_rows=block_rows, gain=gain))
+        return [next(found) if tensor.numel() else tensor for tensor in tensors]
     orders = [_columns_in_memory_order(tensor) for tensor in tensors]
     views = [x.permute(order) if order else x for x, order in zip(tensors, orders, strict=True)]
     stacks = polar_factors([_blocks(view, block_rows) for view in views], method)

@@ -61,7 +61,8 @@ def _hidden_matrices(modules: list[nn.Module]) -> set[Tensor]:
     layers = [module for module in modules if set(_matrices(module)) and not _is_layer_norm(module)]
     if len(layers) > 1 and isinstance(layers[-1], (nn.Linear, *_CONVOLUTIONS, *_TRANSPOSED)):
         excluded.update(layers[-1].parameters())
-    return {matrix for layer in layers for matrix in _matrices(layer)} - excluded
+    matrices = {matrix for layer in layers for matrix in _matrices(layer)} - excluded
+    return {matrix for matrix in matrices if 1 < len(matrix) < matrix.numel()}
 
 
 def _matrices(module: nn.Module) -> Iterator[Tensor]:
@@ -70,7 +71,7 @@ def _matrices(module: nn.Module) -> Iterator[Tensor]:
     if nn.utils.parametrize.is_parametrized(module):
         named += module.get_submodule("parametrizations").named_parameters()
     for name, param in named:
-        if "weight" in name and param.ndim > 1 and 1 < len(param) < param.numel():
+        if "weight" in name and param.ndim > 1:
             yield param
 
 
