@@ -87,6 +87,15 @@ def test_the_onnx_file_is_as_small_as_the_parameters(name, tmp_path):
     torch.testing.assert_close(program(inputs)[0], thin(inputs))
 
 
+def test_a_weight_that_other_code_computes_with_stays_whole():
+    class Tied(nn.Sequential):
+        def forward(self, tokens):
+            return super().forward(tokens).to(self[1].weight.dtype) @ self[0].weight.T
+
+    thin = factorize(Tied(nn.Embedding(90, 40), nn.Linear(40, 40)), rank=3)
+    assert size(thin) == 90 * 40 + 3 * 80 + 40
+
+
 def test_a_model_with_no_layer_to_split_is_refused():
     with pytest.raises(ValueError, match="Nothing to factorize: weight_ih_l0"):
         factorize(nn.LSTM(40, 40), rank=2)

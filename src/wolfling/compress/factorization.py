@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from wolfling.compress.coverage import check_finite, covered
-from wolfling.compress.layers import Factors, split, splittable
+from wolfling.compress.layers import Factors, split
+from wolfling.compress.splittable import splittable
 from wolfling.compress.statistics import settle_statistics
 from wolfling.linalg import singular_vectors, squared_singular_values
 from wolfling.probing.copies import working_copy
@@ -29,7 +30,7 @@ def factorize(
     A dense, convolutional or embedding layer becomes two thin layers, if they are smaller than it.
     A kernel is a matrix of shape (out, rest). Ties and hooks are kept. Layers that cannot be split
     stay whole: recurrent layers, `nn.MultiheadAttention`, grouped and transposed convolutions,
-    and subclasses with code of their own.
+    subclasses with code of their own, and layers whose weight other code computes with.
 
     Args:
         model: Any module. It is left as it is.

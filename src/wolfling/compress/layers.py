@@ -1,4 +1,4 @@
-"""Two thin layers in the place of one, and the layers that can be split so."""
+"""Two thin layers in the place of one."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -44,19 +44,7 @@ class ThinLayers(nn.Sequential):
         return getattr(self[1], "bias", None)
 
 
-def splittable(model: nn.Module) -> set[Tensor]:
-    """Return the weights of which every holder can become two layers."""
-    # Attention multiplies by its output layer's weight, and never calls that layer.
-    uncalled = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
-    held: dict[Tensor, bool] = {}
-    for layer in model.modules():
-        can_split = layer not in uncalled and _kind(layer) is not None
-        for name, weight in layer.named_parameters(recurse=False, remove_duplicate=False):
-            held[weight] = held.get(weight, True) and can_split and name == "weight"
-    return {weight for weight, can_split in held.items() if can_split}
-
-
-def _kind(layer: Any) -> Any:
+def kind_of(layer: Any) -> Any:
     """Return the class whose work a layer does, unless its own code or an option changes that."""
     if "forward" in vars(layer) or [*layer.children(), *layer.buffers()]:
         return None
@@ -99,7 +87,7 @@ def split(model: nn.Module, factors: Mapping[Tensor, Factors]) -> None:
 
 
 def _halves(layer: Any, left: nn.Parameter, right: nn.Parameter) -> list[nn.Module]:
-    kind, rank = _kind(layer), len(right)
+    kind, rank = kind_of(layer), len(right)
     if kind is Expand:
         return [Expand(left), Expand(right, layer.bias)]
     if kind is nn.Embedding:

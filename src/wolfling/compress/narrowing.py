@@ -53,7 +53,8 @@ def resize(model: nn.Module, shapes: Mapping[Tensor, torch.Size]) -> None:
         options: dict[str, Any] = {"dtype": tensor.dtype, "device": tensor.device}
         tensor.grad, order = None, tensor.dim_order()
         if tensor.requires_grad:  # Only a change of type makes autograd forget the old shape.
-            tensor.data = tensor.new_empty(0, dtype=torch.complex128)
+            other = torch.float16 if tensor.dtype == torch.float32 else torch.float32
+            tensor.data = tensor.new_empty(0, dtype=other)
         tensor.data = torch.empty_permuted(shape, order, **options)
 
 

@@ -17,7 +17,8 @@ from wolfling._compat import optimizers as private
 from wolfling._compat.tensors import set_grad_enabled, without_autocast
 from wolfling.engine.entry import RefusedError
 from wolfling.engine.phases import Stepper
-from wolfling.optim import averaging, checkpoint, options, sparsity, wrappers
+from wolfling.optim import averaging, checkpoint, options, wrappers
+from wolfling.optim.budgets import Budgets
 from wolfling.optim.groups import CLASSES, Groups
 from wolfling.optim.options import COMMON, SHARED_DEFAULTS, Group
 from wolfling.ranges import NON_NEGATIVE
@@ -289,7 +290,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _start_afresh(self) -> None:
         self._stepper, self._early_steppers = Stepper(), defaultdict[Tensor, Stepper](Stepper)
-        self._budgets = sparsity.Budgets()
+        self._budgets = Budgets()
 
 
 def _model_of(params: object) -> nn.Module | None:

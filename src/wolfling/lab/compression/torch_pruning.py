@@ -19,7 +19,7 @@ class TorchPruning(torch.optim.AdamW):
     so a run cannot be resumed.
 
     Args:
-        cuts: How many cuts there are. A single one comes before the first step.
+        cuts: How many cuts there are, at equal distances.
     """
 
     def __init__(
@@ -39,11 +39,10 @@ class TorchPruning(torch.optim.AdamW):
         self._library, self._model, self._level, self._done = torch_pruning, model, level, 0
         self._groups = channels(model, example).groups
         self._graph = torch_pruning.DependencyGraph().build_dependency(model, example)
-        self._progress = {i * total_steps // (2 * cuts): i / cuts for i in range(1, cuts + 1)}
+        # No cut follows the first step, which the lab also takes on a model that it goes on using.
+        steps = (max(2, i * total_steps // (2 * cuts)) for i in range(1, cuts + 1))
+        self._progress = {step: i / cuts for i, step in enumerate(steps, 1)}
         super().__init__(model.parameters(), lr, weight_decay=weight_decay, fused=True)
-        if cuts == 1:
-            self._progress = {}
-            self._cut(1)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = super().step(closure)
