@@ -15,7 +15,7 @@ import wolfling as wf
 from wolfling import ops
 from wolfling.ops.table import PRIMITIVES
 from wolfling.ranges import NON_NEGATIVE
-from wolfling.rules.base import SCALAR, SIGNED, Move, Options
+from wolfling.rules.base import SCALAR, SIGNED, Move, Options, rule
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The Triton interpreter's NumPy.
 INTERPRETS = find_spec("triton") and not torch.cuda.is_available()
@@ -24,10 +24,10 @@ EXTREMES = [0, -0.0, 1, -1, 100, -200, 1e30, -1e-30, math.inf, -math.inf, math.n
 
 
 def optimizer_of(move, params, **options):
+    declare = rule(state={"field": SIGNED, "number": SCALAR}, options={"factor": NON_NEGATIVE})
+
     class Custom(wf.Optimizer):
-        rule = globals()["rule"](
-            state={"field": SIGNED, "number": SCALAR}, options={"factor": NON_NEGATIVE}
-        )(move)
+        rule = declare(move)
 
     return Custom(params, lr=0.5, factor=1.5, **options)
 

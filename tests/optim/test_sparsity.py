@@ -211,10 +211,10 @@ def test_it_adds_one_buffer_a_weight_and_no_temporary():
     seed=st.integers(0, 99),
 )
 def test_the_search_finds_the_kth_score_in_few_reads(power, levels, share, seed):
-    search, generator = Search(), np.random.default_rng(seed)
+    search, generator = Search(20_000), np.random.default_rng(seed)
     for shift in (1, 1.01, 1e5):
         scores = np.float32(generator.integers(levels, size=20_000) * 10.0**power * shift / levels)
-        search.begin(k := math.ceil(share * len(scores)), len(scores))
+        search.begin(k := math.ceil(share * len(scores)), scores[:: 50 + seed])
         for _ in range(99):
             low, high = search.bounds()
             above, inside = (scores > high).sum(), scores[(scores >= low) & (scores <= high)]

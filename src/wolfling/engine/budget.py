@@ -1,8 +1,10 @@
 """One count of weights to keep, shared among tensors, groups and shards."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch.distributed as dist
 from numpy.typing import NDArray
 
 from wolfling.engine import shards
@@ -11,7 +13,12 @@ from wolfling.engine.entry import Settings, Tensors
 from wolfling.engine.plan import Plan
 from wolfling.engine.threshold import Search
 from wolfling.methods import sparse
+from wolfling.ops.barriers import SAMPLE_PERIOD
 
+_TENSOR, _INDEX, _SCORE = range(3)  # The columns of a list of finds.
+_SHARD = 2**31  # Each shard of a tensor has this many indices, in the shards' order.
+
+Table = NDArray[np.float64]
 Pools = dict[tuple[int, ...], int]
 """How many weights each set of positions keeps between them."""
 
@@ -47,9 +54,9 @@ class Budget:
             return
         pools = self._pools(plan, among, members & ~moves)
         while True:
-            thresholds, ties, kept = self._select(plan, tensors, among, pools)
+            thresholds, ties, is_empty = self._select(plan, tensors, among, pools)
             shared, k = max(pools.items(), key=lambda item: len(item[0]))
-            emptied = [p for p in shared if not kept[p] and thresholds[p]]
+            emptied = [p for p in shared if is_empty[p]]
             if not emptied:
                 break
             rest = tuple(p for p in shared if p not in emptied)
@@ -63,7 +70,7 @@ class Budget:
 
     def _pools(self, plan: Plan, among: Mask, resting: Mask) -> Pools:
         def kept_of(positions: list[int]) -> int:
-            total = sum(plan.params[p].numel() for p in positions)
+            total = _total(plan, positions)
             return total - round(self.level * total)
 
         positions, fixed = np.flatnonzero(among).tolist(), np.flatnonzero(resting).tolist()
@@ -73,59 +80,76 @@ class Budget:
         spent = sum(int(shards.gather(plan.params[p]).count_nonzero()) for p in fixed)
         return {tuple(positions): max(len(positions), kept_of(positions + fixed) - spent)}
 
-    def _select(
-        self, plan: Plan, tensors: Tensors, among: Mask, pools: Pools
-    ) -> NDArray[np.float64]:
-        """Return each tensor's threshold, the index before which it keeps ties, and its count."""
-        self._searches = {pool: self._searches.get(pool) or Search() for pool in pools}
+    def _select(self, plan: Plan, tensors: Tensors, among: Mask, pools: Pools) -> Table:
+        """Return each tensor's threshold, where its kept ties end, and whether it is emptied."""
+        self._searches = {p: self._searches.get(p) or Search(_total(plan, p)) for p in pools}
         searches = [(list(pool), search) for pool, search in self._searches.items()]
+        spans, low, high = np.zeros((3, len(among)))
         for pool, search in searches:
-            search.begin(pools[tuple(pool)], sum(plan.params[p].numel() for p in pool))
-        bounds = np.zeros((2, len(among)))
+            spans[pool] = search.span
+        capacity = sum(s.span * (s.total // SAMPLE_PERIOD + len(pool)) for pool, s in searches)
+        listed = plan.run(
+            sparse.sample_scores, tensors, among, {"span": spans, "capacity": capacity}
+        )
+        samples = _by_pool(_gather(plan, listed["found"])[0], pools)
+        for k, (_, search), sample in zip(pools.values(), searches, samples, strict=True):
+            search.begin(k, sample[:, _SCORE])
+
         while True:
             for pool, search in searches:
-                bounds[0, pool], bounds[1, pool] = search.bounds()
+                low[pool], high[pool] = search.bounds()
             capacity = sum(search.capacity for _, search in searches)
-            arguments = {"low": bounds[0], "high": bounds[1], "capacity": capacity}
+            arguments = {"low": low, "high": high, "capacity": capacity}
             answers = plan.run(sparse.count_scores, tensors, among, arguments)
             above, inside = (plan.add_over_shards(answers[name]) for name in ("above", "inside"))
             found = [s.observe(int(above[p].sum()), int(inside[p].sum())) for p, s in searches]
-            if all(found) and inside.sum() <= capacity:
+            if all(found):
                 break
 
-        finds, chosen = _gather(plan, answers["found"]), np.zeros((3, len(among)))
-        chosen[2] = above
-        for pool, search in searches:
+        finds, own_starts = _gather(plan, answers["found"])
+        thresholds, ties, is_empty = chosen = np.zeros((3, len(among)))
+        for (pool, search), rows in zip(searches, _by_pool(finds, pools), strict=True):
             if not search.is_zero:
-                own = finds if len(searches) == 1 else finds[np.isin(finds[:, 0], pool)]
-                threshold, kept = _largest(own, search.k - int(above[pool].sum()))
+                threshold, kept = _largest(rows, search.k - int(above[pool].sum()))
                 search.remember(threshold)
-                chosen[0, pool] = threshold
-                local_ties = kept[(kept[:, 2] == threshold) & (kept[:, 4] == 1)].astype(np.int64)
-                np.maximum.at(chosen[1], local_ties[:, 0], local_ties[:, 1] + 1)
-                chosen[2] += np.bincount(kept[:, 0].astype(np.int64), minlength=len(among))
+                thresholds[pool], is_empty[pool] = threshold, above[pool] == 0
+                is_empty[kept[:, _TENSOR].astype(np.int64)] = False
+                tied = kept[kept[:, _SCORE] == threshold][:, :_SCORE].astype(np.int64)
+                np.maximum.at(ties, tied[:, _TENSOR], tied[:, _INDEX] + 1)
+        ties[:] = np.clip(ties - own_starts, 0, _SHARD - 1)
         return chosen
 
 
-def _gather(plan: Plan, finds: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Join all shards' finds, adding to each row its shard's number and whether it is local."""
+def _total(plan: Plan, positions: Iterable[int]) -> int:
+    return sum(plan.params[position].numel() for position in positions)
 
-    def labelled(rows: NDArray[np.float64], shard: int, is_local: bool) -> NDArray[np.float64]:
-        return np.concatenate([rows, np.broadcast_to([shard, is_local], (len(rows), 2))], axis=1)
 
-    joined = []
+def _gather(plan: Plan, finds: Table) -> tuple[Table, Table]:
+    """Join all shards' finds. Return them, and by position the index at which this shard starts."""
+    joined, starts = [], np.zeros(len(plan.params))
     for positions in plan.sharded().values():
-        is_here, like = np.isin(finds[:, 0], positions), plan.params[positions[0]]
-        own, finds = (like.device_mesh.get_rank(), finds[is_here]), finds[~is_here]  # type: ignore[attr-defined]
+        is_here, like = np.isin(finds[:, _TENSOR], positions), plan.params[positions[0]]
+        own, finds = (dist.get_rank(), finds[is_here]), finds[~is_here]
         for shard, (rank, rows) in enumerate(shards.from_each_part(own, like)):
-            joined.append(labelled(rows, shard, rank == own[0]))
-    return np.concatenate([*joined, labelled(finds, 0, True)])
+            joined.append(rows + np.array([0, shard * _SHARD, 0]))
+            starts[positions] += shard * _SHARD * (rank == own[0])
+    return np.concatenate([*joined, finds]) if joined else finds, starts
 
 
-def _largest(finds: NDArray[np.float64], k: int) -> tuple[float, NDArray[np.float64]]:
+def _by_pool(finds: Table, pools: Pools) -> list[Table]:
+    if len(pools) == 1:
+        return [finds]
+    finds = finds[finds[:, _TENSOR].argsort()]
+    starts = finds[:, _TENSOR].searchsorted(np.arange(max(map(max, pools)) + 2))
+    return [np.concatenate([finds[starts[p] : starts[p + 1]] for p in pool]) for pool in pools]
+
+
+def _largest(finds: Table, k: int) -> tuple[float, Table]:
     """Return the k-th largest score and the k rows. Of tied rows, the earliest are among them."""
-    scores = finds[:, 2]
+    scores = finds[:, _SCORE]
     threshold = float(np.partition(scores, len(scores) - k)[len(scores) - k])
-    larger, tied = finds[scores > threshold], finds[scores == threshold]
-    tied = tied[np.lexsort((tied[:, 1], tied[:, 3], tied[:, 0]))]
+    larger, tied = (
+        finds.compress(kept, axis=0) for kept in (scores > threshold, scores == threshold)
+    )
+    tied = tied[np.lexsort((tied[:, _INDEX], tied[:, _TENSOR]))]
     return threshold, np.concatenate([larger, tied[: k - len(larger)]])

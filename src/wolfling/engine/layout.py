@@ -5,13 +5,14 @@ from typing import TypeAlias
 
 import torch
 
-from wolfling.engine.formats import BLOCK, working_dtype
+from wolfling.engine.formats import working_dtype
 from wolfling.engine.lowering import lower
 from wolfling.engine.passes import CALLS, split
 from wolfling.engine.program import Program
+from wolfling.ops.barriers import SAMPLE_PERIOD
 from wolfling.ops.table import Barrier, Leaf
 
-CHUNK = 16 * BLOCK
+CHUNK = SAMPLE_PERIOD
 """Tensors are divided into chunks of this many entries, and threads share out the chunks."""
 
 HEADER = ("count", "first chunk", "options", "fingerprint")

@@ -7,8 +7,10 @@ select    one threshold for each sparsity budget
 write     the sparse weights, and the averages that the update left out
 """
 
+import math
 from collections.abc import Callable, MutableMapping, Sequence
 from functools import reduce
+from itertools import compress
 from operator import attrgetter, or_
 from typing import Any
 
@@ -67,40 +69,46 @@ class Stepper:
             return marks
 
         has_budget = any(group.has_budget for group in plan.groups)
-        self._clipped = mask(lambda entry: entry.step.spec.clips)
-        self._averaged = mask(lambda entry: entry.step.spec.averages)
-        self._measured = self._clipped | mask(lambda e: has_budget or not e.step.is_separable)
-        self._is_simple = not (has_budget or self._measured.any() or self._averaged.any())
+        clipped = mask(lambda entry: entry.step.spec.clips)
+        averaged = mask(lambda entry: entry.step.spec.averages)
+        self._measured = clipped | mask(lambda entry: has_budget or not entry.step.is_separable)
+        self._clipped, self._averaged = (one if one.any() else None for one in (clipped, averaged))
+        self._is_simple = not (has_budget or self._measured.any() or averaged.any())
         self._is_on_cuda = any(b.entries[0].param.is_cuda for b in plan.buckets.values())
         self._version = plan.version
 
     def _step_in_phases(self, tensors: Tensors, budgets: Sequence[Budget]) -> None:
         plan = self.plan
         has_grad = np.array([grad is not None for grad in tensors.grads], np.bool_)
-        moves = np.array([group.moves for group in plan.groups], np.bool_).repeat(plan.sizes)
+        moves = np.array(list(map(_MOVES, plan.groups)), np.bool_).repeat(plan.sizes)
         members = [budget.members(plan) for budget in budgets]
-        selected = reduce(or_, members, np.False_) & moves
+        written = reduce(or_, members, has_grad) & moves
         arguments = self._measure(tensors, has_grad)
-        written = (has_grad & moves) | selected
-        self._fit([entry for p, entry in plan.unfitted.items() if written[p]], tensors)
+        if plan.unfitted:
+            self._fit([entry for p, entry in plan.unfitted.items() if written[p]], tensors)
 
-        plan.run(stages.update, tensors, has_grad & moves, arguments)
-        if not moves.all():
+        if all(map(_MOVES, plan.groups)):
+            plan.run(stages.update, tensors, None, arguments)
+        else:
+            plan.run(stages.update, tensors, has_grad & moves, arguments)
             plan.run(stages.advance_state, tensors, has_grad & ~moves, arguments)
         for budget, among in zip(budgets, members, strict=True):
             budget.enforce(plan, tensors, among, moves)
-        if self._averaged.any():
-            plan.run(stages.advance_average, tensors, self._averaged & moves & ~written)
-        changed = np.flatnonzero(written | has_grad).tolist()
-        torch.autograd.graph.increment_version([tensors.params[p] for p in changed])
+        if self._averaged is not None and np.count_nonzero(
+            idle := self._averaged & moves & ~written
+        ):
+            plan.run(stages.advance_average, tensors, idle)
+        changed = compress(tensors.params, (written | has_grad).tolist())
+        torch.autograd.graph.increment_version(list(changed))
 
     def _measure(self, tensors: Tensors, has_grad: Mask) -> Arguments:
         plan, measured = self.plan, self._measured & has_grad
-        if not measured.any():
+        if not np.count_nonzero(measured):
             return {}
-        squares = plan.run(stages.measure_gradient, tensors, measured)["squares"]
-        squares = np.where(measured, plan.add_over_shards(squares), 0)
-        for position in np.flatnonzero(~np.isfinite(squares)).tolist():
+        answers = plan.run(stages.measure_gradient, tensors, measured)
+        squares = plan.add_over_shards(answers["squares"])
+        if not math.isfinite(squares @ measured):
+            position = int(np.isfinite(squares).argmin())
             settings = plan.entries[position].settings
             spreader = "max_grad_norm" if settings.spec.clips else settings.spec.method.name
             spreader = spreader or ("Sparsity" if settings.has_budget else "the step")
@@ -109,9 +117,9 @@ class Stepper:
                 "its gradient holds NaN, infinity or values too large to square, which "
                 f"{spreader} would spread to other weights",
             )
-        if not self._clipped.any():
+        if self._clipped is None:
             return {}
-        self.grad_norm = float(np.sqrt(squares[self._clipped].sum()))
+        self.grad_norm = math.sqrt(squares @ self._clipped)
         return {"grad_norm": self.grad_norm}
 
     def _fit(self, entries: list[Entry], tensors: Tensors) -> None:

@@ -47,6 +47,7 @@ class Plan:
         self._keys: dict[int, Any] = {}
         self._waiting: set[int] = set()
         self._staged: set[int] = set()
+        self._sharded: dict[Hashable, list[int]] | None = None
 
     def is_for(self, groups: list[Settings], lists: list[list[Tensor]]) -> bool:
         """Tell whether these are still its groups, and these their parameters."""
@@ -102,7 +103,7 @@ class Plan:
         answers: Answers = {}
         for bucket in self.buckets.values():
             chosen = None if among is None else among[bucket.positions]
-            if chosen is not None and not chosen.any():
+            if chosen is not None and not np.count_nonzero(chosen):
                 continue
             if found := bucket.run(stage, tensors, chosen, arguments):
                 merge(answers, found, bucket.positions, len(self.params))
@@ -118,10 +119,11 @@ class Plan:
 
     def sharded(self) -> Mapping[Hashable, list[int]]:
         """Return the positions of the sharded entries, by placement."""
-        found = defaultdict(list)
-        for position in sorted(p for p, entry in self.entries.items() if entry.is_sharded):
-            found[shards.placement(self.params[position])].append(position)
-        return found
+        if self._sharded is None:
+            self._sharded = defaultdict(list)
+            for position in sorted(p for p, entry in self.entries.items() if entry.is_sharded):
+                self._sharded[shards.placement(self.params[position])].append(position)
+        return self._sharded
 
     def rebind(self, entries: list[Entry], tensors: Tensors) -> None:
         """Accept that the step itself has changed the marks or codes of these entries."""
@@ -184,7 +186,7 @@ class Plan:
         for position, key in sorted(self._keys.items()):
             if key in keys:
                 members[key].append(self.entries[position])
-        self.version += 1
+        self.version, self._sharded = self.version + 1, None
         for key in keys:
             self.buckets.pop(key, None)
         for key, entries in members.items():

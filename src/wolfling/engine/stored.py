@@ -78,7 +78,8 @@ def guarded(state: Stored) -> Stored:
 def unguard(state: Stored, param: Tensor) -> None:
     """Undo `guarded`, in place. Some tools copy a checkpoint's state past the loader."""
     for name, value in state.items():
-        if scales_of(name) in state and getattr(value, "shape", ()) == (1, *real(param).shape):
+        is_codes = isinstance(value, Tensor) and value.dtype == torch.int8
+        if is_codes and value.shape == (1, *real(param).shape):
             state[name] = value[0]
 
 

@@ -1,39 +1,47 @@
 """Finds the k-th largest of many scores exactly, without sorting or storing them.
 
-One read of the scores counts those above a range, and lists the few inside it. The threshold moves
-little from step to step, so a range around its next likely value nearly always holds it. If that
-misses, or holds too many, the next read tries a better one.
+A sample of the scores gives a narrow range that should hold it. One read of them all then counts
+those above the range and lists the few inside it. If the range misses, or holds too many, the next
+read tries a better one.
 
-Ranges are in float32 bit patterns, which rise with the number, about as its logarithm does.
+The sample is always at the same places, so its error changes little from step to step, and the last
+step's is corrected for. Ranges are in float32 bit patterns, which rise with the number.
 """
 
+import math
+
 import numpy as np
+from numpy.typing import NDArray
+
+from wolfling.ops.barriers import SAMPLE_PERIOD
 
 _INFINITY = 0x7F800000
-_OCTAVE = 1 << 23
 
 
 class Search:
-    """The search for one threshold, which learns from step to step where to look.
+    """The search for one threshold among `total` scores.
 
     Attributes:
+        span: How many scores of each period it wants sampled.
         capacity: The most scores that it wants listed.
-        is_zero: Whether fewer than k scores are above 0.
+        is_zero: Whether the threshold is 0, as all are kept or fewer than k are above 0.
     """
 
-    def __init__(self) -> None:
-        self._last: int | None = None
-        self._drift, self._error = 0.0, _OCTAVE / 8
+    def __init__(self, total: int) -> None:
+        self.total, self.span = total, math.ceil(SAMPLE_PERIOD / (2 * total ** (1 / 3)))
+        self._bias, self._error = 0.0, total ** (1 / 3) / 4  # In ranks of the sample.
+        self._is_first = True
 
-    def begin(self, k: int, total: int) -> None:
-        """Start to look for the k-th largest of `total` scores."""
-        self.k, self.is_zero = k, k >= total
-        self.capacity = min(max(2048, total // 64), 1 << 15)
+    def begin(self, k: int, sample: NDArray[np.float64]) -> None:
+        """Start to look for the k-th largest score."""
+        self.k, self.is_zero, self.capacity = k, k >= self.total, max(8192, self.total // 64)
         self._floor, self._ceiling = 1, _INFINITY
-        if self._last is None:
-            self._aim(_INFINITY / 2, _INFINITY)
-        else:
-            self._aim(self._last + self._drift, 2 * self._error + 64)
+        self._sample = np.sort(np.fmin(sample.astype(np.float32), np.inf).view(np.int32))
+        self._rank = len(sample) * (1 - k / self.total) + self._bias
+        ends = np.concatenate([[1], self._sample, [_INFINITY]]).clip(1)
+        reach = 2 * self._error + 2
+        ranks = math.floor(self._rank - reach), math.ceil(self._rank + reach) + 1
+        self._low, self._high = ends.take(ranks, mode="clip").tolist()
 
     def bounds(self) -> tuple[float, float]:
         """The range to read with. It is empty once there is nothing left to find."""
@@ -49,10 +57,10 @@ class Search:
         width = self._high - self._low + 1
         if above >= self.k:
             self._floor = self._high + 1
-            self._aim(self._floor, 4 * width)
+            self._aim(self._floor, self._reach(above - self.k + 1, inside, width))
         elif above + inside < self.k:
             self._ceiling = self._low - 1
-            self._aim(self._ceiling, 4 * width)
+            self._aim(self._ceiling, self._reach(self.k - above - inside, inside, width))
         elif inside <= self.capacity:
             return True
         elif width == 1:  # They all tie.
@@ -64,12 +72,15 @@ class Search:
         return self.is_zero
 
     def remember(self, threshold: float) -> None:
-        bits = int(np.float32(threshold).view(np.int32))
-        if self._last is not None:
-            surprise = bits - self._last - self._drift
-            self._error = max(abs(surprise), 0.9 * self._error)
-            self._drift += 0.5 * surprise
-        self._last = bits
+        """Learn how far off the sample was."""
+        surprise = self._sample.searchsorted(np.float32(threshold).view(np.int32)) - self._rank
+        self._bias += surprise
+        self._error = max(0.0 if self._is_first else abs(surprise), 0.8 * self._error)
+        self._is_first = False
+
+    def _reach(self, missing: int, inside: int, width: int) -> float:
+        """How far to look next: twice as far as the scores' density suggests, within reason."""
+        return width * min(max(2 * missing / (inside + 1), 2), 64)
 
     def _aim(self, centre: float, reach: float) -> None:
         centre = min(max(round(centre), self._floor), self._ceiling)

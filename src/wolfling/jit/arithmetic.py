@@ -117,17 +117,19 @@ class Arithmetic(Builder):
         return self.where(self.compare(">", x, 0), result, undefined)
 
     def cbrt(self, x: Register) -> Register:
-        """Newton's method for |x|^(−⅓), which needs no division, from a guess by the exponent."""
+        """Refine a guess at |x|^(−⅓) twice, with no division (Moroz et al. 2021)."""
         size = self.magnitude(x)
         if element_of(x.type) != F32:
             return self.math("copysign", self.math("pow", size, 1 / 3), x)
         bits = self.to_bits(size)
-        guess = self.multiply_add(self.convert(bits, x.type), -1 / 3, 0x54A21E00)
+        guess = self.multiply_add(self.convert(bits, x.type), -1 / 3, 0x548C2B4B)
         inverse = self.from_bits(self.convert(guess, bits.type))
-        for _ in range(3):
-            cube = self.fmul(self.fmul(size, inverse), self.fmul(inverse, inverse))
-            inverse = self.fmul(inverse, self.multiply_add(cube, -1 / 3, 4 / 3))
+        cube = self.fmul(self.fmul(size, inverse), self.fmul(inverse, inverse))
+        slope = self.multiply_add(cube, 0.5093818292, -1.2509524245)
+        inverse = self.fmul(inverse, self.multiply_add(cube, slope, 1.752319676))
         root = self.fmul(self.fmul(x, inverse), inverse)
+        cube = self.fmul(self.magnitude(root), inverse)
+        root = self.fmul(root, self.multiply_add(cube, -2 / 3, 5 / 3))
         return self.where(self.compare("<", size, math.inf), root, x)
 
     def to_count(self, x: Register) -> Register:

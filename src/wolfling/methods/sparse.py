@@ -57,6 +57,11 @@ def score(spec: StepSpec, s: State, z: Value) -> Value:
     return ops.single(saliency(spec, s, z) * (1 / ops.maximum(s["kept_norm"], _LEAST_NORM)))
 
 
+def sample_scores(spec: StepSpec, s: State, o: Options) -> dict[str, Value]:
+    """List some scores, always at the same places."""
+    return {"found": ops.sample(score(spec, s, s["weight"] + s["owed"]), s.argument("span"))}
+
+
 def count_scores(spec: StepSpec, s: State, o: Options) -> dict[str, Value]:
     """Count the scores above a range and those inside it, and list the latter."""
     scores = score(spec, s, s["weight"] + s["owed"])
@@ -100,7 +105,7 @@ class Sparse(Method):
     """Keeps the tensors of more than `min_size` entries sparse."""
 
     marks: ClassVar[tuple[str, ...]] = ("fitted_to",)
-    stages: ClassVar[tuple[Stage, ...]] = (count_scores, keep_largest, track)
+    stages: ClassVar[tuple[Stage, ...]] = (sample_scores, count_scores, keep_largest, track)
     min_size: int
 
     @property

@@ -4,7 +4,7 @@ Code built from Python's operators and these functions runs as it stands on floa
 Given `Traced` values it records a graph instead, from which every back end works.
 """
 
-from wolfling.ops.barriers import call_torch, collect, count_of, dot, norm, peak, topk_stats
+from wolfling.ops.barriers import call_torch, collect, count_of, dot, norm, peak, sample, topk_stats
 from wolfling.ops.elementwise import (
     cbrt,
     clamp,
@@ -44,6 +44,7 @@ __all__ = [
     "number",
     "peak",
     "ratio",
+    "sample",
     "sign",
     "single",
     "sqrt",

@@ -7,10 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
-from wolfling.ops.elementwise import sqrt
+from wolfling.ops.elementwise import sqrt, to_count
 from wolfling.ops.graph import Extent, Node
-from wolfling.ops.table import BOOL, REAL, Barrier, Part
+from wolfling.ops.table import BOOL, INT, REAL, Barrier, Leaf, Part
 from wolfling.ops.tracing import Traced, TraceError, Value, node_of
+
+SAMPLE_PERIOD = 4096
 
 
 def dot(x: Value, y: Value) -> Value:
@@ -64,6 +66,14 @@ def collect(condition: Traced, x: Traced) -> Value:
     """List the entries of `x` where the condition holds. It serves only as a stage's answer."""
     nodes = node_of(condition, BOOL, "collect"), node_of(x, REAL, "collect")
     return Traced(Node(Barrier.COLLECT, nodes))
+
+
+def sample(x: Traced, span: Traced) -> Value:
+    """`collect` the first `span` entries of each `SAMPLE_PERIOD`. Kernels read no others."""
+    index, count = Traced(Node(Leaf.INDEX, kind=INT, extent=Extent.FIELD)), to_count(span)
+    listed = collect((index & (SAMPLE_PERIOD - 1)) < count, x)
+    listed.node.args += (count.node,)
+    return listed
 
 
 @dataclass(frozen=True, eq=False)

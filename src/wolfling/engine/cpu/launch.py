@@ -19,7 +19,7 @@ from wolfling.methods.base import Stage
 from wolfling.ops.graph import Node
 from wolfling.ops.table import Barrier, Leaf
 
-_GRAIN = int(Job.GRAIN)
+_FIRST, _LAST, _GRAIN = map(int, (Job.FIRST, Job.LAST, Job.GRAIN))
 _BATCH = 1 << 20
 """A program of several passes takes about this many weights at a time, so they stay in cache."""
 
@@ -52,10 +52,14 @@ class Launch:
         arrays = table.words, self.temporaries, self.scalars, self.partials, self.chosen
         self.job = (ctypes.c_int64 * len(Job))(*(one.ctypes.data for one in arrays))
         self.job[Job.LAST] = len(self.entries)
-        self.is_one_call = len(layout.passes) == 1 and not layout.program.answers
+        answers = layout.program.answers.items()
+        self.list_name = next((name for name, node in answers if node.op is Barrier.COLLECT), None)
+        self.sums = {name: self.column(node) for name, node in answers if name != self.list_name}
         self.batches = strides.batches(
             table.counts.tolist(), math.inf if layout.program.is_separable else _BATCH
         )
+        needs_python = layout.temporaries or any(sweep.calls for sweep in layout.passes)
+        self.is_whole = len(self.batches) == 1 and not needs_python
 
     def column(self, node: Node) -> Any:
         return self.scalars[:, self.layout.scalars[node]]
@@ -66,27 +70,26 @@ class Launch:
         for name, column in self.arguments.items():
             given = arguments[name]
             column[:] = given[self.positions] if isinstance(given, np.ndarray) else given
-        if self.is_one_call:
-            self.kernel.functions[0](self.job)
-            return {}
-        finds = np.empty(1 + 3 * (capacity := int(arguments.get("capacity", 0))))
-        finds[0], self.job[Job.FINDS], self.job[Job.CAPACITY] = 0, finds.ctypes.data, capacity
+        if self.list_name:
+            finds = np.empty(1 + 3 * (capacity := int(arguments["capacity"])))
+            finds[0], self.job[Job.FINDS], self.job[Job.CAPACITY] = 0, finds.ctypes.data, capacity
         self._run_passes(tensors)
-        count = min(capacity, finds[:1].view(np.int64)[0])
-        return {
-            name: finds[1 : 1 + 3 * count].reshape(-1, 3)
-            if node.op is Barrier.COLLECT
-            else np.where(self.chosen, self.column(node), 0)
-            for name, node in self.layout.program.answers.items()
-        }
+        answers = {name: np.where(self.chosen, sums, 0) for name, sums in self.sums.items()}
+        if self.list_name:
+            answers[self.list_name] = finds[1:].reshape(-1, 3)[: finds[:1].view(np.int64)[0]]
+        return answers
 
     def _run_passes(self, tensors: Tensors) -> None:
+        if self.is_whole:
+            for function in self.kernel.functions:
+                function(self.job)
+            return
         layout, counts = self.layout, self.table.counts
         names = [name for name in layout.temporaries if name.startswith("scratch")]
         longest = max(counts[rows].sum() for rows in self.batches) if names else 0
         scratch = {name: torch.empty(longest, dtype=layout.working, device="cpu") for name in names}
         for rows in self.batches:
-            self.job[Job.FIRST], self.job[Job.LAST] = rows.start, rows.stop
+            self.job[_FIRST], self.job[_LAST] = rows.start, rows.stop
             starts = counts[rows].cumsum() - counts[rows] if names else counts[:0]
             for name, memory in scratch.items():
                 addresses = memory.data_ptr() + memory.itemsize * starts

@@ -9,7 +9,7 @@ from wolfling.engine.cpu.reductions import Accumulator
 from wolfling.engine.formats import BLOCK, scales_of
 from wolfling.engine.layout import CHUNK, Layout
 from wolfling.engine.lowering import Store
-from wolfling.jit.builder import F32, F64, I1, I64, LANES, Register, vector
+from wolfling.jit.builder import F32, F64, I1, I64, Register, vector
 from wolfling.ops.graph import Extent, Node, in_order
 from wolfling.ops.table import REAL, Barrier, Leaf
 
@@ -50,11 +50,19 @@ class Worker(Emitter):
         with self.if_then(self.compare("<", *chunks)):
             self.addresses = {buffer: self.word(buffer) for buffer in self.layout.dtypes}
             self.scalars = {key: self.get(self.scalar(key), F64) for key in self.layout.scalars}
+            span = self.span()
             with self.loop(*chunks) as chunk:
                 if self.backwards:
                     chunk = self.sub(self.add(*chunks), self.add(chunk, I64(1)))
                 start = self.mul(chunk, I64(CHUNK))
-                self.emit_chunk(chunk, start, self.minimum(self.add(start, I64(CHUNK)), size))
+                self.emit_chunk(chunk, start, self.minimum(self.add(start, span), size))
+
+    def span(self) -> Register:
+        """The entries of each chunk that matter: all, unless the pass only takes a sample."""
+        first, *others = [*self.sweep.reductions, *self.sweep.stores.values()]
+        if others or first.op is not Barrier.COLLECT or len(first.args) < 3:
+            return I64(CHUNK)
+        return self.minimum(self.convert(self.scalars[first.args[2]], I64), CHUNK)
 
     def emit_chunk(self, chunk: Register, start: Register, stop: Register) -> None:
         sums = (node for node in self.sweep.reductions if node.op is not Barrier.COLLECT)
@@ -133,12 +141,15 @@ class Worker(Emitter):
         """Append the lanes that are `found` to the list, in whatever order the threads come."""
         found = found if mask is None else self.and_(found, mask)
         finds, capacity = self.words[Job.FINDS], self.words[Job.CAPACITY]
-        with self.if_then(self.any_lane(found), likely=False), self.loop(0, I64(LANES)) as lane:
-            has_room = self.compare("<", self.get(finds, I64), capacity)
-            with self.if_then(self.and_(self.extract_element(found, lane), has_room)):
-                row = self.atomic_rmw("add", finds, I64(1), "monotonic")
-                cells = self.tensor, self.add(index, lane), self.extract_element(value, lane)
-                with self.if_then(self.compare("<", row, capacity)):
+        lanes, pending = self.bitcast(found, ir.IntType(found.type.count)), self.variable(I64)
+        with self.if_then(self.compare("!=", lanes, 0), likely=False):
+            self.put(lanes := self.zext(lanes, I64), pending)
+            with self.if_then(self.compare("<", self.get(finds, I64), capacity)):
+                first = self.atomic_rmw("add", finds, count := self.ctpop(lanes), "monotonic")
+                with self.loop(first, self.minimum(self.add(first, count), capacity)) as row:
+                    lane = self.cttz(left := self.get(pending, I64), I1(1))
+                    self.put(self.and_(left, self.minus(left, 1)), pending)
+                    cells = self.tensor, self.add(index, lane), self.extract_element(value, lane)
                     for column, cell in enumerate(cells, 1):
                         self.put(self.convert(cell, F64), finds, self.multiply_add(row, 3, column))
 

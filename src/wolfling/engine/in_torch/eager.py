@@ -120,7 +120,7 @@ class Evaluation:
             return self.number(total if like is None else shards.total(total, like))
         if node.op is Barrier.COLLECT:
             order = strides.memory_order(self.weight)
-            chosen, scores = (strides.permuted(arg, order).flatten() for arg in args)
+            chosen, scores = (strides.permuted(arg, order).flatten() for arg in args[:2])
             places = chosen.nonzero()[: int(self.arguments["capacity"]), 0]
             return torch.stack([places.cpu().double(), scores[places].cpu().double()], dim=1)
         if like is not None:
