@@ -215,7 +215,7 @@ def test_the_search_finds_the_kth_score_in_few_reads(power, levels, share, seed)
     for shift in (1, 1.01, 1e5):
         scores = np.float32(generator.integers(levels, size=20_000) * 10.0**power * shift / levels)
         search.begin(k := math.ceil(share * len(scores)), scores[:: 50 + seed])
-        for _ in range(99):
+        for _ in range(12):
             low, high = search.bounds()
             above, inside = (scores > high).sum(), scores[(scores >= low) & (scores <= high)]
             if search.observe(above, len(inside)):

@@ -99,20 +99,25 @@ def is_unchanged(entry: Entry, tensors: Tensors) -> bool:
     if state is None:
         return False
     step = entry.step
-    forms = [_form(entry.param), *(_form(state.get(name)) for name in (*step.buffers, *step.marks))]
+    forms = [
+        form_of(entry.param),
+        *(form_of(state.get(name)) for name in (*step.buffers, *step.marks)),
+    ]
     if entry.fingerprint is None:
-        entry.fingerprint = forms, _form(grad)
+        entry.fingerprint = forms, form_of(grad)
     return (
         forms == entry.fingerprint[0]
-        and (grad is None or _form(grad) == entry.fingerprint[1])
+        and (grad is None or form_of(grad) == entry.fingerprint[1])
         and not any(stored.has_left_its_scales(state, name) for name in step.codes)
     )
 
 
-def _form(value: Any) -> object:
+def form_of(value: Any) -> Any:
+    """Return all about a tensor that its checks and its back end depend on."""
     if not isinstance(value, Tensor):
         return value
     part = shards.local(value)
-    memory = part.layout == torch.strided and (part.stride(), part.is_conj(), part.is_neg())
-    place = part.device, shards.placement(value)
-    return type(part), part.dtype, part.shape, part.layout, memory, place, is_freed(part)
+    form = type(part), part.dtype, part.shape, part.device, part is value or shards.placement(value)
+    if part.layout != torch.strided:
+        return form, part.layout, part.dense_dim()
+    return form, part.stride(), part.is_conj(), part.is_neg(), is_freed(part)

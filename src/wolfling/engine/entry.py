@@ -105,6 +105,11 @@ class Entry:
         """Whether the step has work for it even when it has no gradient."""
         return self.step.spec.averages or bool(self.step.spec.method.stages)
 
+    @property
+    def can_have_twins(self) -> bool:
+        """Whether its first state follows from its form alone."""
+        return not self.is_sharded and all(s.start != "weight" for s in self.step.slots.values())
+
     def conform(self, held: Stored) -> None:
         """Give the state all that the step needs."""
         try:
@@ -112,6 +117,15 @@ class Entry:
         except ValueError as error:
             raise RefusedError(self.param, str(error)) from None
         self.trust(held)
+
+    def twin(self, position: int, tensors: Tensors, held: Stored) -> "Entry":
+        """Return the entry of a tensor of this one's form, with a copy of its fresh state."""
+        twin, own = object.__new__(Entry), tensors.states[self.position]
+        vars(twin).update(vars(self), position=position, param=tensors.params[position])
+        held.update({name: x.clone() if isinstance(x, Tensor) else x for name, x in own.items()})
+        for name in self.step.codes:
+            stored.pair(held, name)
+        return twin
 
     def trust(self, held: Stored) -> None:
         """Have the back end note afresh what form the tensors are in."""
@@ -164,7 +178,7 @@ def _check_parameter(param: Tensor, spec: StepSpec, is_sharded: bool) -> None:
 
 
 def _check_memory(*values: object) -> None:
-    if any(is_freed(shards.local(value)) for value in values):
+    if any(map(is_freed, map(shards.local, values))):
         raise ValueError("its memory, or that of its gradient or state, has been freed")
 
 
@@ -172,5 +186,5 @@ def is_freed(value: Any) -> bool:
     """Tell whether a tensor's storage has been resized to less than it needs."""
     if not (isinstance(value, Tensor) and private.has_own_memory(value) and value.numel()):
         return False
-    needed = int(value.storage_offset()) * value.itemsize + strides.extent(value)
-    return value.untyped_storage().nbytes() < needed
+    needed = int(value.storage_offset()) + strides.extent(value.shape, value.stride())
+    return value.untyped_storage().nbytes() < needed * value.itemsize

@@ -1,5 +1,6 @@
 """The tables from which a program's kernels, on any device, learn of their tensors."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import TypeAlias
 
@@ -10,7 +11,8 @@ from wolfling.engine.lowering import lower
 from wolfling.engine.passes import CALLS, split
 from wolfling.engine.program import Program
 from wolfling.ops.barriers import SAMPLE_PERIOD
-from wolfling.ops.table import Barrier, Leaf
+from wolfling.ops.graph import Node
+from wolfling.ops.table import Barrier, Leaf, Part
 
 CHUNK = SAMPLE_PERIOD
 """Tensors are divided into chunks of this many entries, and threads share out the chunks."""
@@ -30,6 +32,7 @@ class Layout:
         addresses: The columns of the address table, which all of a step's stages share.
         temporaries: The columns of a second one, for what passes hand on to each other.
         scalars: The columns of per-tensor values. `"size"` is 0 for a tensor that is left out.
+        items: For a barrier that gives several numbers, the column and place of each.
         partials: The columns of each chunk's share in the reductions.
     """
 
@@ -46,6 +49,9 @@ class Layout:
             for sweep, loop in zip(self.passes, self.loops, strict=True)
         ]
         self.scalars = _numbered(["size", "first entry", *sum(self.prologues, [])])  # noqa: RUF017
+        self.items = defaultdict[Node, list[tuple[int, int]]](list)
+        for node in filter(lambda node: node.op is Part.ITEM, program.nodes):
+            self.items[node.args[0]].append((self.scalars[node], node.data))
         sums = [n for n in program.nodes if n.is_barrier and n.op not in (*CALLS, Barrier.COLLECT)]
         self.partials = _numbered((node, part) for node in sums for part in range(2))
 

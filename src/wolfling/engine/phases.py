@@ -12,7 +12,7 @@ from collections.abc import Callable, MutableMapping, Sequence
 from functools import reduce
 from itertools import compress
 from operator import attrgetter, or_
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,6 +29,18 @@ from wolfling.rules.state import COUNTER
 _MOVES = attrgetter("moves")
 
 
+class _Roles(NamedTuple):
+    """Which positions take part in what. They seldom change from one step to the next."""
+
+    moves: Mask  # The rate is not 0.
+    measured: Mask | None
+    updated: Mask | None  # Here None means all that have a gradient, and elsewhere none.
+    resting: Mask | None
+    written: Mask
+    only_averaged: Mask | None
+    changed: list[Tensor]
+
+
 class Stepper:
     """Takes the steps of some groups.
 
@@ -40,6 +52,7 @@ class Stepper:
         self.plan = Plan()
         self.grad_norm: float | None = None
         self._version = -1
+        self._facts: tuple[Any, ...] = ()  # What `_roles` follows from.
 
     def step(self, state: MutableMapping[Tensor, Any], budgets: Sequence[Budget] = ()) -> None:
         """Step the plan's parameters, or raise an error with every weight as it was."""
@@ -70,44 +83,57 @@ class Stepper:
 
         has_budget = any(group.has_budget for group in plan.groups)
         clipped = mask(lambda entry: entry.step.spec.clips)
-        averaged = mask(lambda entry: entry.step.spec.averages)
+        self._averaged = averaged = mask(lambda entry: entry.step.spec.averages)
         self._measured = clipped | mask(lambda entry: has_budget or not entry.step.is_separable)
-        self._clipped, self._averaged = (one if one.any() else None for one in (clipped, averaged))
+        self._clipped, self._facts = clipped.astype(np.float64) if clipped.any() else None, ()
         self._is_simple = not (has_budget or self._measured.any() or averaged.any())
         self._is_on_cuda = any(b.entries[0].param.is_cuda for b in plan.buckets.values())
         self._version = plan.version
 
     def _step_in_phases(self, tensors: Tensors, budgets: Sequence[Budget]) -> None:
-        plan = self.plan
-        has_grad = np.array([grad is not None for grad in tensors.grads], np.bool_)
-        moves = np.array(list(map(_MOVES, plan.groups)), np.bool_).repeat(plan.sizes)
-        members = [budget.members(plan) for budget in budgets]
-        written = reduce(or_, members, has_grad) & moves
-        arguments = self._measure(tensors, has_grad)
+        plan, members = self.plan, [budget.members(self.plan) for budget in budgets]
+        has_grad = [grad is not None for grad in tensors.grads]
+        facts = has_grad, list(map(_MOVES, plan.groups)), [one.tobytes() for one in members]
+        if facts != self._facts:
+            self._facts, self._roles = facts, self._assign_roles(facts[0], facts[1], members)
+        roles = self._roles
+
+        arguments = {} if roles.measured is None else self._measure(tensors, roles.measured)
         if plan.unfitted:
-            self._fit([entry for p, entry in plan.unfitted.items() if written[p]], tensors)
-
-        if all(map(_MOVES, plan.groups)):
-            plan.run(stages.update, tensors, None, arguments)
-        else:
-            plan.run(stages.update, tensors, has_grad & moves, arguments)
-            plan.run(stages.advance_state, tensors, has_grad & ~moves, arguments)
+            self._fit([entry for p, entry in plan.unfitted.items() if roles.written[p]], tensors)
+        plan.run(stages.update, tensors, roles.updated, arguments)
+        if roles.resting is not None:
+            plan.run(stages.advance_state, tensors, roles.resting, arguments)
         for budget, among in zip(budgets, members, strict=True):
-            budget.enforce(plan, tensors, among, moves)
-        if self._averaged is not None and np.count_nonzero(
-            idle := self._averaged & moves & ~written
-        ):
-            plan.run(stages.advance_average, tensors, idle)
-        changed = compress(tensors.params, (written | has_grad).tolist())
-        torch.autograd.graph.increment_version(list(changed))
+            budget.enforce(plan, tensors, among, roles.moves)
+        if roles.only_averaged is not None:
+            plan.run(stages.advance_average, tensors, roles.only_averaged)
+        torch.autograd.graph.increment_version(roles.changed)
 
-    def _measure(self, tensors: Tensors, has_grad: Mask) -> Arguments:
-        plan, measured = self.plan, self._measured & has_grad
-        if not np.count_nonzero(measured):
-            return {}
+    def _assign_roles(self, grads: list[bool], rates: list[bool], members: list[Mask]) -> _Roles:
+        def unless_empty(mask: Mask) -> Mask | None:
+            return mask if mask.any() else None
+
+        has_grad, moves = (
+            np.array(grads, np.bool_),
+            np.array(rates, np.bool_).repeat(self.plan.sizes),
+        )
+        written, resting = reduce(or_, members, has_grad) & moves, unless_empty(has_grad & ~moves)
+        return _Roles(
+            moves=moves,
+            measured=unless_empty(self._measured & has_grad),
+            updated=None if resting is None else has_grad & moves,
+            resting=resting,
+            written=written,
+            only_averaged=unless_empty(self._averaged & moves & ~written),
+            changed=list(compress(self.plan.params, written | has_grad)),
+        )
+
+    def _measure(self, tensors: Tensors, measured: Mask) -> Arguments:
+        plan = self.plan
         answers = plan.run(stages.measure_gradient, tensors, measured)
         squares = plan.add_over_shards(answers["squares"])
-        if not math.isfinite(squares @ measured):
+        if not math.isfinite(sum(squares.tolist())):
             position = int(np.isfinite(squares).argmin())
             settings = plan.entries[position].settings
             spreader = "max_grad_norm" if settings.spec.clips else settings.spec.method.name

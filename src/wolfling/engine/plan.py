@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from wolfling.engine import backends, shards, strides
-from wolfling.engine.bucket import Answers, Arguments, Bucket, Mask, merge
+from wolfling.engine.bucket import Answers, Arguments, Bucket, Mask, form_of, merge
 from wolfling.engine.entry import Entry, RefusedError, Settings, Tensors, check_gradient
 from wolfling.engine.state import COUNTER_HEADROOM
 from wolfling.methods.base import Stage
@@ -73,7 +73,7 @@ class Plan:
         self.groups = groups
 
     def bind(self, state: MutableMapping[Tensor, Any]) -> Tensors:
-        """Gather and check all that the next step reads. Only missing state is created."""
+        """Gather and check all that the next step reads. Only state is created or converted."""
         params = self.params
         tensors = Tensors(params, list(map(_GRAD, params)), list(map(state.get, params)))
         for position in self._staged:
@@ -149,28 +149,37 @@ class Plan:
         self, positions: list[int], tensors: Tensors, state: MutableMapping[Tensor, Any]
     ) -> None:
         """Check these tensors, complete their state, and give each to a back end."""
-        checked = [
-            Entry(p, tensors, self._owners[p][0], self._spec(p))
-            for p in positions
-            if self._is_stepped(p, tensors)
-        ]
-        self._waiting = self._waiting.union(positions) - {entry.position for entry in checked}
-        changed = set(positions)
+        stepped, changed = [p for p in positions if self._is_stepped(p, tensors)], set(positions)
+        self._waiting = (self._waiting | changed).difference(stepped)
         keys = self._keep({p: entry for p, entry in self.entries.items() if p not in changed})
+        fresh: dict[Hashable, int] = {}  # One check serves all new tensors of one form.
         with torch.inference_mode(False), torch.no_grad():
-            for entry in checked:
-                position = entry.position
-                held = tensors.states[position] = state[entry.param]
-                entry.conform(held)
-                if entry.step.spec.method.needs_fit(held, entry.step.dtype):
-                    self.unfitted[position] = entry
-                backend = backends.choose(entry, tensors)
-                if backend.needs_weights_layout and self._stage_gradient(entry, tensors):
-                    self._staged.add(position)
+            for position in stepped:
+                param, grad = tensors.params[position], tensors.grads[position]
+                settings, spec = self._owners[position][0], self._spec(position)
+                form = settings, id(spec), form_of(param), form_of(grad)
+                if tensors.states[position] or (first := fresh.get(form)) is None:
+                    is_fresh = not tensors.states[position]
+                    entry = self._admit(Entry(position, tensors, settings, spec), tensors, state)
+                    if is_fresh and position not in self._staged and entry.can_have_twins:
+                        fresh[form] = position
+                else:
+                    held = tensors.states[position] = state[param]
+                    entry = self.entries[first].twin(position, tensors, held)
+                    self._keys[position] = self._keys[first]
                 self.entries[position] = entry
-                self._keys[position] = backend, backend.key(entry, tensors)
-                keys.add(self._keys[position])
-        self._rebuild(keys, tensors)
+                if spec.method.needs_fit(tensors.states[position], entry.step.dtype):
+                    self.unfitted[position] = entry
+        self._rebuild(keys.union(map(self._keys.get, stepped)), tensors)
+
+    def _admit(self, entry: Entry, tensors: Tensors, state: MutableMapping[Tensor, Any]) -> Entry:
+        held = tensors.states[entry.position] = state[entry.param]
+        entry.conform(held)
+        backend = backends.choose(entry, tensors)
+        if backend.needs_weights_layout and self._stage_gradient(entry, tensors):
+            self._staged.add(entry.position)
+        self._keys[entry.position] = backend, backend.key(entry, tensors)
+        return entry
 
     def _keep(self, entries: dict[int, Entry]) -> set[Any]:
         """Go on with these entries alone, and return the keys of the buckets that others leave."""

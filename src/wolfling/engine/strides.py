@@ -1,9 +1,13 @@
 """How tensors' entries lie in memory."""
 
+from functools import lru_cache
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+Shape = tuple[int, ...]
 
 
 def real(tensor: Tensor) -> Tensor:
@@ -40,18 +44,19 @@ def is_dense(tensor: Tensor) -> bool:
 
 def same_layout(one: Tensor, other: Tensor) -> bool:
     """Whether two tensors of one shape have the same strides, where those matter."""
-    if one.stride() == other.stride():
-        return True
-    strides = zip(one.shape, one.stride(), other.stride(), strict=True)
-    return all(size < 2 or first == second for size, first, second in strides)
+    first, second = one.stride(), other.stride()
+    return first == second or _strides_agree(one.shape, first, second)
 
 
-def extent(tensor: Tensor) -> int:
-    """The bytes from a tensor's first entry to the end of its last."""
-    if tensor.is_contiguous():
-        return tensor.nbytes
-    spans = ((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return (sum(spans) + 1) * tensor.itemsize
+@lru_cache(maxsize=1024)
+def _strides_agree(shape: Shape, first: Shape, second: Shape) -> bool:
+    return all(size < 2 or a == b for size, a, b in zip(shape, first, second, strict=True))
+
+
+@lru_cache(maxsize=1024)
+def extent(shape: Shape, strides: Shape) -> int:
+    """The places from a tensor's first entry to its last."""
+    return sum((size - 1) * step for size, step in zip(shape, strides, strict=True)) + 1
 
 
 def batches(counts: list[int], most: float) -> list[slice]:

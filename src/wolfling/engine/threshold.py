@@ -35,7 +35,7 @@ class Search:
     def begin(self, k: int, sample: NDArray[np.float64]) -> None:
         """Start to look for the k-th largest score."""
         self.k, self.is_zero, self.capacity = k, k >= self.total, max(8192, self.total // 64)
-        self._floor, self._ceiling = 1, _INFINITY
+        self._floor, self._ceiling, self._crowd = 1, _INFINITY, 0
         self._sample = np.sort(np.fmin(sample.astype(np.float32), np.inf).view(np.int32))
         self._rank = len(sample) * (1 - k / self.total) + self._bias
         ends = np.concatenate([[1], self._sample, [_INFINITY]]).clip(1)
@@ -67,7 +67,8 @@ class Search:
             self.capacity = inside
         else:
             self._floor, self._ceiling = self._low, self._high
-            self._aim(self._high - (self.k - above - 0.5) / inside * (width - 1), width // 16)
+            self._narrow((self.k - above - 0.5) / inside, is_stuck=inside == self._crowd)
+            self._crowd = inside
         self.is_zero = self._floor > self._ceiling
         return self.is_zero
 
@@ -77,6 +78,18 @@ class Search:
         self._bias += surprise
         self._error = max(0.0 if self._is_first else abs(surprise), 0.8 * self._error)
         self._is_first = False
+
+    def _narrow(self, depth: float, is_stuck: bool) -> None:
+        """Aim within a crowded range, where the threshold lies at some depth from the top."""
+        width = self._high - self._low
+        known = self._sample[(self._sample >= self._low) & (self._sample <= self._high)]
+        guess = known[int((1 - depth) * len(known))] if len(known) else 0
+        if np.count_nonzero(known == guess) > 1:  # Many scores tie there.
+            self._aim(int(guess), 0)
+        elif is_stuck:
+            self._low += (width + 1) // 2
+        else:
+            self._aim(self._high - depth * width, width // 16)
 
     def _reach(self, missing: int, inside: int, width: int) -> float:
         """How far to look next: twice as far as the scores' density suggests, within reason."""

@@ -12,7 +12,7 @@ from wolfling.engine.cpu.topk import topk_stats
 from wolfling.engine.entry import Tensors
 from wolfling.engine.passes import result
 from wolfling.ops.graph import Node
-from wolfling.ops.table import Barrier, Leaf, Part
+from wolfling.ops.table import Barrier, Leaf
 
 if TYPE_CHECKING:
     from wolfling.engine.cpu.launch import Launch
@@ -44,8 +44,9 @@ class Calls:
             operands = [[self._operand(node, buffers, row) for node in call.args] for row in rows]
             if call.op is Barrier.TOPK_STATS:
                 stats = [topk_stats(x, own) for (x,) in operands]
-                for item in (n for n in program.nodes if n.op is Part.ITEM and call in n.args):
-                    launch.column(item)[rows] = [one[item.data] for one in stats]
+                for row, values in zip(rows, stats, strict=True):
+                    for column, item in self.layout.items[call]:
+                        launch.scalars[row, column] = values[item]
                 continue
             name = result(program, call)
             for row, tensor in zip(rows, own.on(operands), strict=True):

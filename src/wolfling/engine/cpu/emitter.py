@@ -10,7 +10,20 @@ from llvmlite import ir
 
 from wolfling.engine.layout import CHUNK, Layout
 from wolfling.jit.arithmetic import Arithmetic
-from wolfling.jit.builder import F16, F32, F64, I1, I8, I16, I32, I64, POINTER, Register, vector
+from wolfling.jit.builder import (
+    F16,
+    F32,
+    F64,
+    I1,
+    I8,
+    I16,
+    I32,
+    I64,
+    POINTER,
+    Register,
+    element_of,
+    vector,
+)
 from wolfling.ops import table
 from wolfling.ops.graph import Extent, Node
 from wolfling.ops.table import BOOL, INT, REAL, Kind, Leaf, Primitive
@@ -88,7 +101,7 @@ class Emitter(Arithmetic):
         """Per-tensor arithmetic is in double precision, and the rest in the working dtype."""
         real = F64 if extent is Extent.SCALAR else ELEMENTS[self.layout.working]
         element = {REAL: real, INT: I32, BOOL: I1}[kind]
-        return vector(element) if extent is Extent.FIELD else element
+        return vector(element, self.lanes) if extent is Extent.FIELD else element
 
     def evaluate(
         self,
@@ -100,7 +113,7 @@ class Emitter(Arithmetic):
         """Emit a node as an operand of some extent. `fetch` gives what is not to be computed."""
         kind = self.type_of(node.kind, extent)
         if node.op is Leaf.CONSTANT:
-            is_single = kind in (F32, vector(F32))
+            is_single = element_of(kind) == F32
             with np.errstate(over="ignore"):
                 return self.convert(float(np.float32(node.data)) if is_single else node.data, kind)
         if node not in known:

@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 
+import numpy as np
 import torch
 
 from wolfling._compat.tensors import is_plain_memory
@@ -27,6 +28,7 @@ class RowsBucket(EagerBucket):
         return (
             grad is not None
             and grad.layout == torch.sparse_coo
+            and grad.sparse_dim() == 1
             and grad.dtype == step.dtype
             and is_plain_memory(entry.param)
             and not (step.codes or entry.steps_idle)
@@ -40,11 +42,20 @@ class RowsBucket(EagerBucket):
             entry.param.add_(grad, alpha=float(scalars[program.nodes[factor]]))
             return {}
         state, grad = entry.local_state(tensors), grad.coalesce()
-        index, names = tuple(grad.indices()), program.buffer_names - {"grad"} | {"weight"}
-        rows = state | {name: state[name][index] for name in names} | {"grad": grad.values()}
-        answers = Evaluation(program, entry, rows, arguments).commit()
+        index, names = grad.indices()[0], program.buffer_names - {"grad"} | {"weight"}
+        rows = {name: state[name].index_select(0, index) for name in names} | {
+            "grad": grad.values()
+        }
+        answers = {}
+        if (calls := foreach.calls_of(program)) is None:
+            answers = Evaluation(program, entry, state | rows, arguments).commit()
+        else:
+            with np.errstate(all="ignore"):
+                scalars = Scalars(stage, [entry], [state], arguments)
+                foreach.run(calls, scalars, {name: [part] for name, part in rows.items()})
+                scalars.commit()
         for name in names & dict(program.assignments).keys():
-            state[name].index_put_(index, rows[name])
+            state[name].index_copy_(0, index, rows[name])
         return answers
 
 

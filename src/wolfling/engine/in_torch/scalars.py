@@ -42,7 +42,7 @@ class Scalars:
     def __getitem__(self, node: Node) -> Any:
         if node not in self._known:
             value = self._compute(node)
-            is_shared = np.ndim(value) and (len(value) == 1 or (value == value[0]).all())
+            is_shared = isinstance(value, np.ndarray) and (value == value[0]).all()
             self._known[node] = value[0] if is_shared else value
         return self._known[node]
 
@@ -63,7 +63,7 @@ class Scalars:
             return node.op.number(*(self[arg] for arg in node.args))
         if node.op is Leaf.STORED:
             return np.array([state[node.data].item() for state in self.states], np.float64)
-        if node.op is Leaf.CONSTANT:
+        if node.op is Leaf.CONSTANT or (len(self.entries) == 1 and node.op is not Leaf.NUMBER):
             return leaf_number(node, self.entries[0], self.arguments)
         place = self.program.places[node]
         own = ((entry.step.programs[self.stage].nodes[place], entry) for entry in self.entries)
