@@ -11,7 +11,7 @@ from wolfling.lab.report import Row, Section
 from wolfling.lab.reproduce import fwadabound as fw
 from wolfling.lab.reproduce import narrow_models
 from wolfling.lab.reproduce.gradient_sensitive import run_mnist
-from wolfling.lab.reproduce.muon import FIRST_RATES, run_muon
+from wolfling.lab.reproduce.muon import PROTOCOLS, run_muon
 from wolfling.lab.reproduce.muon_step import step_section
 from wolfling.lab.reproduce.normalized_factor import run_factors
 from wolfling.lab.reproduce.reddi import run_reddi
@@ -153,7 +153,7 @@ def sparsity(
 def muon(
     task: Annotated[
         list[str] | None,
-        typer.Option(help=f"Of {', '.join(FIRST_RATES)}. May be repeated.", show_default="all"),
+        typer.Option(help=f"Of {', '.join(PROTOCOLS)}. May be repeated.", show_default="all"),
     ] = None,
     seeds: arguments.Seeds = 3,
     data: arguments.Data = None,
@@ -163,7 +163,7 @@ def muon(
 ) -> None:
     """Find how much sooner Muon reaches tuned AdamW's score, from scratch and in fine-tuning."""
     study = Study("Reproduce Muon", seeds, out, device)
-    run_muon(study, Location(data, download), list(dict.fromkeys(task or FIRST_RATES)))
+    run_muon(study, Location(data, download), list(dict.fromkeys(task or PROTOCOLS)))
     study.publish()
 
 

@@ -31,17 +31,34 @@ from wolfling.lab.tasks import TASKS
 ADAMW = Contender("AdamW", torch.optim.AdamW, {"weight_decay": 0.1, "fused": True})
 MUON = Contender("Muon", wf.Muon)
 
-FIRST_RATES = {
-    "cifar10": (0.01, 0.02),
-    "mobilenet": (0.01, 0.02),
-    "char-transformer": (0.006, 0.024),
-    "char-lstm": (0.08, 0.06),
-    "fashion-mnist": (0.004, 0.006),
-    "minilm": (2e-4, 4e-4),
+
+@dataclass(frozen=True)
+class Protocol:
+    """How a task is raced.
+
+    Attributes:
+        adamw: The rates that AdamW tries on the whole budget.
+        muon: The rates that Muon tries.
+        share: The share of the budget on which it tries them. At 1, no run is shortened.
+        budget: The number of steps, if not the task's own.
+    """
+
+    adamw: Search | list[float]
+    muon: Search | list[float]
+    share: float = 0.5
+    budget: int | None = None
+
+
+_around = partial(Search, factor=2)
+PROTOCOLS = {
+    "cifar10": Protocol(_around(0.01), _around(0.016), share=0.55),
+    "mobilenet": Protocol(_around(0.01), _around(0.02)),
+    "char-transformer": Protocol([0.006, 0.012], [0.015, 0.03], share=0.45),
+    "char-lstm": Protocol(_around(0.08), _around(0.06)),
+    "fashion-mnist": Protocol(_around(0.004), _around(0.006)),
+    "minilm": Protocol([1e-4, 3e-4], [3e-4, 1e-3], share=1, budget=50),
 }
-"""Where the search starts for AdamW and for Muon."""
 HEADLINE = ("cifar10", "mobilenet", "char-transformer", "char-lstm")
-FINE_TUNING_STEPS = 60
 TIMING_ROUNDS = 15
 
 
@@ -61,15 +78,14 @@ class Race:
 
 
 def run_muon(study: Study, where: Location, names: list[str]) -> None:
-    """Race on some of the tasks in `FIRST_RATES`, and add the tables."""
-    for name in set(names) - FIRST_RATES.keys():
-        raise InputError(f"Unknown task {name!r}. Choose from {', '.join(FIRST_RATES)}.")
+    """Race on some of the tasks in `PROTOCOLS`, and add the tables."""
+    for name in set(names) - PROTOCOLS.keys():
+        raise InputError(f"Unknown task {name!r}. Choose from {', '.join(PROTOCOLS)}.")
     tasks = [replace(TASKS[name](where), schedule=schedules.warmup_linear) for name in names]
     rows: dict[str, list[Row]] = {"times": [], "scores": [], "rates": []}
     for name, task in zip(names, tasks, strict=True):
-        is_pretrained = name == "minilm"
-        budget = replace(task, max_steps=FINE_TUNING_STEPS) if is_pretrained else task
-        study.data[name] = found = race(study, budget, FIRST_RATES[name], not is_pretrained)
+        budget = replace(task, max_steps=PROTOCOLS[name].budget)
+        study.data[name] = found = race(study, budget, PROTOCOLS[name])
         rows["times"].append(time_row(budget, found))
         rows["scores"] += _score_rows(budget, found)
         rows["rates"] += _rate_rows(budget, found)
@@ -85,22 +101,21 @@ def run_muon(study: Study, where: Location, names: list[str]) -> None:
     ]
 
 
-def race(study: Study, task: Task, rates: tuple[float, float], shortens: bool = True) -> Race:
-    """Tune AdamW on the whole budget and Muon on half, then find the length that Muon needs."""
-    total, half = task.total_steps, task.total_steps // 2
-    steps = half if shortens else total
+def race(study: Study, task: Task, protocol: Protocol) -> Race:
+    """Tune AdamW on the whole budget and Muon on a share, then find the length that Muon needs."""
+    total, steps = task.total_steps, round(protocol.share * task.total_steps)
     experiment = partial(Experiment, seeds=study.seeds, out=study.out, device=study.device)
     with experiment(task) as whole:
-        adamw = whole.tune(ADAMW.at(lr=Search(rates[0], factor=2)))
+        adamw = whole.tune(ADAMW.at(lr=protocol.adamw))
     with experiment(replace(task, max_steps=steps)) as short:
-        muon = short.tune(MUON.at(lr=Search(rates[1], factor=2)))
+        muon = short.tune(MUON.at(lr=protocol.muon))
         tuned = ADAMW.at(**adamw.options), MUON.at(**muon.options)
         runs = {ADAMW.name: {total: adamw.runs}, MUON.name: {steps: muon.runs}}
-        if shortens:
-            with experiment(task, seeds=1) as single:
-                runs[ADAMW.name][half] = single.repeat(tuned[0], steps=half)
+        if steps < total:
             target = mean_error(adamw.runs, task.metric)
             _bracket(runs[MUON.name], task, target, lambda n: short.repeat(tuned[1], steps=n))
+            with experiment(task, seeds=1) as single:
+                runs[ADAMW.name][steps] = single.repeat(tuned[0], steps=steps)
     study.settings[task.name] = whole.settings, short.settings
     return Race((adamw, muon), runs, iteration_times(task, tuned, study.device))
 
