@@ -271,3 +271,14 @@ def test_a_group_can_name_its_rule_and_a_multiple_of_the_rate(backend):
     torch.testing.assert_close(feed(resumed, [2]), [x for one in separate for x in feed(one, 3)])
     with pytest.raises(ValueError, match="rule must be"):
         mixed.add_param_group({"params": [nn.Parameter(noise(3, 0))], "rule": "Lion9"})
+
+
+def test_lazy_layers_and_groups_that_lose_tensors_are_not_taken_for_flattened():
+    model = nn.LazyLinear(3)
+    optimizer = wf.FWAdaBound(model.parameters())
+    optimizer.step()
+    model(torch.ones(2, 5))
+    feed(optimizer, 1)
+    other = wf.FWAdaBound(params := parameters())
+    other.param_groups[0]["params"] = params[1:]
+    identical(feed(other, 2), feed(wf.FWAdaBound(parameters()), 2)[1:])

@@ -33,13 +33,7 @@ def is_integer(value: Register) -> bool:
 
 
 class Builder(ir.IRBuilder):
-    """Writes the body of one function.
-
-    Attributes:
-        lanes: The entries that `each_vector` takes at a time.
-    """
-
-    lanes = LANES
+    """Writes the body of one function."""
 
     def __init__(self, module: ir.Module, name: str, *args: ir.Type) -> None:
         function = ir.Function(module, ir.FunctionType(ir.VoidType(), args), name)
@@ -73,8 +67,8 @@ class Builder(ir.IRBuilder):
         self, start: Register, stop: Register, body: Callable[[Register, Register | None], None]
     ) -> None:
         """Emit `body(index, mask)` for the whole vectors of a range, then masked for the rest."""
-        whole = self.sub(stop, self.and_(self.sub(stop, start), I64(self.lanes - 1)))
-        with self.loop(start, whole, self.lanes) as index:
+        whole = self.sub(stop, self.and_(self.sub(stop, start), I64(LANES - 1)))
+        with self.loop(start, whole, LANES) as index:
             body(index, None)
         with self.if_then(self.compare("<", whole, stop), likely=False):
             body(whole, self.compare("<", self.lane_numbers(), self.sub(stop, whole)))
@@ -93,7 +87,7 @@ class Builder(ir.IRBuilder):
                 self.external(threads.PARALLEL_FOR, I32, I64(0), count, grain, worker, job)
 
     def lane_numbers(self) -> Register:
-        return vector(I32, self.lanes)(list(range(self.lanes)))
+        return vector(I32)(list(range(LANES)))
 
     def at(self, pointer: Register, kind: ir.Type, index: Register) -> Register:
         return self.gep(pointer, [self.convert(index, I64)], source_etype=element_of(kind))

@@ -36,6 +36,7 @@ class Optimizer(torch.optim.Optimizer):
     Attributes:
         rule: The mathematics, with its options and state.
         torch_options: The options that it has only because its counterpart in torch does.
+        grad_norm: With `max_grad_norm`, the gradients' norm in the last step, before clipping.
 
     Example:
         >>> optimizer = wf.Adam(nn.Linear(2, 1).parameters())
@@ -46,6 +47,7 @@ class Optimizer(torch.optim.Optimizer):
     rule: ClassVar[Rule]
     torch_options: ClassVar[Mapping[str, Option]] = {}
     _early_step: Callable[[], None] | None = None  # What is left of `step` in `step_in_backward`.
+    grad_norm: float | None = None
     _is_averaged = False
     _is_building = False
 
@@ -76,11 +78,6 @@ class Optimizer(torch.optim.Optimizer):
         self._is_building = False
         self._groups.read(self.param_groups, self.defaults)
 
-    @property
-    def grad_norm(self) -> float | None:
-        """The gradients' norm before `max_grad_norm` clipped it in the last step, or None."""
-        return self._stepper.grad_norm
-
     def backends(self) -> set[str]:
         """Return what the last step ran on: some of `"fused"`, `"triton"` and `"torch"`."""
         plans = (one.plan for one in (self._stepper, *self._early_steppers.values()))
@@ -106,7 +103,7 @@ class Optimizer(torch.optim.Optimizer):
         except BaseException:
             del self.param_groups[-1]
             raise
-        self._groups.shapes.append([param.shape for param in group["params"]])
+        self._groups.shapes.append(list(map(wrappers.shape_of, group["params"])))
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -151,6 +148,8 @@ class Optimizer(torch.optim.Optimizer):
                     self._budgets.finish(groups)
                 else:
                     stepper.step(self.state)
+                if stepper.grad_norm is not None:
+                    self.grad_norm = stepper.grad_norm
         except RefusedError as error:
             raise RuntimeError(f"cannot step {self.name_of(error.param)}: {error}") from None
         finally:
@@ -248,7 +247,7 @@ class Optimizer(torch.optim.Optimizer):
         if "_groups" not in vars(self):
             self._groups = Groups(type(self))
             self._groups.shapes = [
-                [p.shape for p in group["params"]] for group in self.param_groups
+                list(map(wrappers.shape_of, group["params"])) for group in self.param_groups
             ]
         self._groups.forget()
         self._start_afresh()

@@ -39,50 +39,66 @@ class Reader:
 
     def __init__(self, rule: Rule, extra: Mapping[str, Option]) -> None:
         shared = {name: option for name, (_, option) in SHARED.items()}
-        self.rule, self.options = rule, {**COMMON, **rule.options, **shared, **extra}
-        self.statics: dict[str, Any] = {}
-        self._others = itemgetter(*list(self.options)[1:])
-        self._last: tuple[Any, ...] | None = None
+        options = {**COMMON, **rule.options, **shared, **extra}
+        self.rule, self.statics = rule, dict[str, Any]()
+        self._checks = {n: one.check for n, one in options.items() if isinstance(one, Static)}
+        self._ranges = {n: one for n, one in options.items() if not isinstance(one, Static)}
+        del self._ranges["lr"]
+        self._get_statics, self._get_numbers = itemgetter(*self._checks), itemgetter(*self._ranges)
+        self._given_statics: Any = None
+        self._given_numbers: Any = None
+        self._constants: Group = {}
         self._shape: Hashable = None
 
     def refresh(self, group: Group) -> bool:
-        """Take up the group's rate, and tell whether nothing else has changed since `read`."""
-        lr = group["lr"]
+        """Take up the group's numbers, unless a change calls for `read`. Tell whether it has."""
         try:
-            if self._others(group) != self._last:
+            if self._get_statics(group) != self._given_statics:
                 return False
+            is_unchanged = self._get_numbers(group) == self._given_numbers
         except RuntimeError:  # A tensor of several numbers has been compared.
             return False
-        if type(lr) is not float or not 0 <= lr < math.inf:
-            lr = self._rate(group)
-        self.settings.values[0] = lr
+        if not is_unchanged:
+            variables, constants = self._numbers(group)
+            if constants != self._constants:
+                return False
+            self._store(variables, group)
+        lr = group["lr"]
+        is_usual = type(lr) is float and 0 <= lr < math.inf
+        self.settings.values[0] = lr if is_usual else self._rate(group)
         return True
 
     def read(self, group: Group) -> None:
         """Check every option of a serialised group, or raise `ValueError`."""
-        numbers: dict[str, float | None] = {}
-        statics = {}
-        for name, option in self.options.items():
-            if isinstance(option, Static):
-                statics[name] = option.check(name, group[name])
-            elif isinstance(option, Pair):
+        variables, constants = self._numbers(group)
+        statics = {name: check(name, group[name]) for name, check in self._checks.items()}
+        shape = (*statics.items(), *constants.items(), sparsity.exempt(group))
+        if shape != self._shape:
+            self.settings = self._settings(statics, constants, ("lr", *variables), group)
+            self._shape, self.statics, self._constants = shape, statics, constants
+        self._store(variables, group)
+        self.settings.values[0] = self._rate(group)
+        given = self._get_statics(group)
+        self._given_statics = given if _is_immutable(given) else None
+
+    def _numbers(self, group: Group) -> tuple[Group, Group]:
+        """Return the numbers that are variables, and those that are compiled in: 0 and None."""
+        numbers: Group = {}
+        for name, option in self._ranges.items():
+            if isinstance(option, Pair):
                 for part, value in zip(option.names, _pair(name, group[name]), strict=True):
                     numbers[part] = _number(part, value, option.allowed, group)
             elif group[name] is None and name in SHARED:
                 numbers[name] = None
             else:
                 numbers[name] = _number(name, group[name], option, group)
-        variables = {name: value for name, value in numbers.items() if value or name == "lr"}
-        constants = {name: value for name, value in numbers.items() if name not in variables}
-        shape = (*statics.items(), *constants.items(), sparsity.exempt(group))
-        if shape != self._shape:
-            self.settings = self._settings(statics, constants, tuple(variables), group)
-            self._shape, self.statics = shape, statics
-        for place, value in enumerate(variables.values()):
-            self.settings.values[place] = value or 0.0
-        self.settings.values[0] = self._rate(group)
-        given = self._others(group)
-        self._last = given if all(map(_is_immutable, given)) else None
+        variables = {name: value for name, value in numbers.items() if value}
+        return variables, {name: value for name, value in numbers.items() if not value}
+
+    def _store(self, variables: Group, group: Group) -> None:
+        self.settings.values[1:] = array("d", variables.values())
+        given = self._get_numbers(group)
+        self._given_numbers = given if _is_immutable(given) else None
 
     def _rate(self, group: Group) -> float:
         """A schedule that overshoots may step uphill, as in torch, but not out of a set."""
@@ -118,6 +134,8 @@ def _method(statics: Group) -> Method:
 
 
 def _number(name: str, value: Any, allowed: Any, group: Group) -> float:
+    if type(value) is float and allowed.low < value < allowed.high:
+        return value
     if _SCHEDULED.get(name) in group:  # A scheduler's value never stops a run or a load.
         return _FINITE.check(name, value)
     if isinstance(value, float) and -_ROUNDING < value < 0:

@@ -45,6 +45,10 @@ def check_one_at_a_time(group: Group) -> None:
             )
 
 
+def shape_of(param: torch.Tensor) -> torch.Size:
+    return torch.Size() if torch.nn.parameter.is_lazy(param) else param.shape
+
+
 def check_whole_tensors(group: Group, settings: Settings, shapes: list[torch.Size]) -> None:
     """Refuse flattened weights, if the step must see each whole. `shapes` are as first given."""
     spec, params = settings.spec, group["params"]
@@ -59,8 +63,8 @@ def check_whole_tensors(group: Group, settings: Settings, shapes: list[torch.Siz
             f"FullyShardedDataParallel has flattened a group's tensors, so {seer} cannot see each "
             "one whole: use fully_shard"
         )
-    is_flat = bool(params) and all(param.ndim == 1 for param in params)
-    if is_flat and (len(params) < len(shapes) or any(len(shape) > 1 for shape in shapes)):
+    is_new_vector = (len(shape) == 1 and shape not in shapes for shape in map(shape_of, params))
+    if params and all(is_new_vector) and sum(map(len, shapes)) > len(params):
         raise RuntimeError(
             "a group's tensors have been replaced by a flat one, as DeepSpeed's ZeRO does, so "
             f"{seer} cannot see each one whole: use DistributedDataParallel or fully_shard"

@@ -101,7 +101,7 @@ class Emitter(Arithmetic):
         """Per-tensor arithmetic is in double precision, and the rest in the working dtype."""
         real = F64 if extent is Extent.SCALAR else ELEMENTS[self.layout.working]
         element = {REAL: real, INT: I32, BOOL: I1}[kind]
-        return vector(element, self.lanes) if extent is Extent.FIELD else element
+        return vector(element) if extent is Extent.FIELD else element
 
     def evaluate(
         self,

@@ -10,7 +10,6 @@ from wolfling.engine.formats import BLOCK, scales_of
 from wolfling.engine.layout import CHUNK, Layout
 from wolfling.engine.lowering import Store
 from wolfling.jit.builder import F32, F64, I1, I64, Register, vector
-from wolfling.jit.target import host
 from wolfling.ops.graph import Extent, Node, in_order
 from wolfling.ops.table import REAL, Barrier, Leaf
 
@@ -25,12 +24,6 @@ class Worker(Emitter):
     def __init__(self, module: ir.Module, layout: Layout, number: int) -> None:
         super().__init__(module, f"work{number}", layout, I64, I64)
         self.sweep, self.body = layout.passes[number], layout.loops[number]
-        if (
-            host().lanes == 8
-            and not self.sweep.reductions
-            and any(s.scale for s in self.body.stores)
-        ):
-            self.lanes = 32  # AVX2 then narrows int8 codes a whole register at a time.
         self.uses, self.real = self.body.uses, self.type_of(REAL, Extent.FIELD)
         # Every other pass starts where the last one ended, on what is still in the cache.
         self.backwards = number % 2
@@ -172,12 +165,12 @@ class Worker(Emitter):
                 return self.scalars.get(node)
             address, element = self.addresses[node.data], self.element(node.data)
             self.prefetch(self.at(address, element, self.add(index, I64(_AHEAD))))
-            return self.get(address, vector(element, self.lanes), index, mask)
+            return self.get(address, vector(element), index, mask)
 
         return self.evaluate(node, Extent.FIELD, known, fetch)
 
     def write(self, store: Store, code: Register, index: Register, mask: Register) -> None:
-        code = self.convert(code, vector(self.element(store.buffer), self.lanes))
+        code = self.convert(code, vector(self.element(store.buffer)))
         self.put(code, self.addresses[store.buffer], index, mask)
 
     def any_lane(self, lanes: Register) -> Register:
