@@ -50,7 +50,8 @@ class Groups:
             del readers[len(groups) :]
             for index, group in enumerate(groups):
                 known = readers[index] if index < len(readers) else None
-                if not (known and known.refresh(group)):
+                # An equal Sparsity may exclude other tensors, which `refresh` does not see.
+                if group["sparsity"] or not (known and known.refresh(group)):
                     is_same = known and known.statics["rule"] == group["rule"]
                     readers[index : index + 1] = [self.checked(group, known if is_same else None)]
             self._settings = [reader.settings for reader in readers]

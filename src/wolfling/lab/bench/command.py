@@ -19,14 +19,15 @@ _CPU_SUITES = {"loops": loop_suite, "memory": memory, "inference": inference_sui
 
 def bench(
     suite: Annotated[
-        Literal["papers", "rules", "sets", "loops", "memory", "inference"],
+        Literal["papers", "rules", "sets", "options", "loops", "memory", "inference"],
         Option(
-            help="Steps of FWAdaBound and GSAdam, of every other rule, in every set or in hard"
-            " training loops; a process's memory; or sparse layers and models."
+            help="Steps of FWAdaBound and GSAdam, of every other rule, in every set, with"
+            " clipping, averaging or sparsity, or in hard training loops; a process's memory;"
+            " or sparse layers and models."
         ),
     ] = "papers",
     models: Annotated[
-        str, Option(help=f"Whose shapes the first three suites step: {', '.join(MODELS)}.")
+        str, Option(help=f"Whose shapes the first four suites step: {', '.join(MODELS)}.")
     ] = "lenet5, densenet121, resnet34",
     only: Annotated[str, Option(help="Keep the tables whose titles contain this text.")] = "",
     in_loop: Annotated[

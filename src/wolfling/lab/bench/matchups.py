@@ -89,7 +89,38 @@ def sets() -> dict[str, Matchup]:
     }
 
 
-SUITES = {"papers": papers, "rules": rules, "sets": sets}
+def options() -> dict[str, Matchup]:
+    """What every optimizer can add to its step, against torch's fastest way to do without it."""
+    fused = {"max_grad_norm": 1.0, "ema": 0.999}
+    levels = {"in its ramp": 1000, "at its level": 0}
+    sparse = [
+        Contender(f"Adam, 95% sparse, {when}", wf.Adam, {"sparsity": wf.Sparsity(0.95, steps)})
+        for when, steps in levels.items()
+    ]
+    return {
+        "Clip, step and average": Matchup(
+            [Contender("AdamW with max_grad_norm and ema", partial(_fused, wf.AdamW), fused)],
+            [Contender("torch's three calls", _ThreeCalls)],
+        ),
+        "Sparsity": Matchup(sparse, [FUSED_ADAM]),
+    }
+
+
+class _ThreeCalls(torch.optim.AdamW):
+    """Clipping, fused AdamW and a moving average, each by torch's multi-tensor call."""
+
+    def __init__(self, params: list[nn.Parameter]) -> None:
+        super().__init__(params, fused=True)
+        self.weights, self.averages = list(params), [param.detach().clone() for param in params]
+        self.follow = torch.optim.swa_utils.get_ema_multi_avg_fn(0.999)
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        nn.utils.clip_grad_norm_(self.weights, 1.0, foreach=True)
+        super().step()
+        self.follow(self.averages, self.weights, None)
+
+
+SUITES = {"papers": papers, "rules": rules, "sets": sets, "options": options}
 
 
 @wf.register_set("NuclearBallBySVD")
