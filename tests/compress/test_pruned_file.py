@@ -85,8 +85,9 @@ def test_a_file_of_format_2_loads_into_the_architecture_it_was_shrunk_from():
 
 
 def test_a_flipped_bit_anywhere_is_refused(path):
-    save_pruned(prune(nn.Linear(8, 4), 0.8, min_size=0), path)
-    contents, layer = path.read_bytes(), nn.Linear(8, 4)
+    save_pruned(prune(nn.Linear(10, 4), 0.8, min_size=0), path)
+    assert "weight/mask" in load_file(path)
+    contents, layer = path.read_bytes(), nn.Linear(10, 4)
     for bit in range(0, 8 * len(contents), 7):
         damaged = bytearray(contents)
         damaged[bit // 8] ^= 1 << bit % 8

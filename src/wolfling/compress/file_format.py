@@ -29,6 +29,7 @@ from torch import Tensor
 
 FORMATS = ("1", "2")
 _FORMAT_KEY = "wolfling.pruned"
+_HEADER_BYTES = 80  # About what an entry adds to the header. A masked vector adds two.
 _LARGEST_INDEX = 100_000_000  # In bytes, as for safetensors' own header.
 
 Parts = dict[str, Tensor]
@@ -103,7 +104,8 @@ def encode_tensor(tensor: Tensor) -> Parts:
     """Return a tensor's values, with a mask in place of its zeros if that is smaller."""
     values, parts = tensor.detach().flatten().cpu(), {}
     kept = values.bool()
-    if 8 * (len(values) - kept.count_nonzero()) * values.element_size() > len(values):
+    saved = (len(values) - kept.count_nonzero()) * values.element_size()
+    if saved > len(values) / 8 + _HEADER_BYTES * (1 + (tensor.ndim < 2)):
         packer = zlib.compressobj(strategy=zlib.Z_RLE)
         mask = packer.compress(np.packbits(kept.numpy()).tobytes()) + packer.flush()
         parts["mask"] = torch.frombuffer(bytearray(mask), dtype=torch.uint8)
