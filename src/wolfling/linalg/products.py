@@ -17,8 +17,8 @@ def symmetric_product(left: Tensor, right: Tensor) -> Tensor:
     product = left.new_empty(count, side, side)
     for start in range(0, side, STRIP):
         stop = start + STRIP
-        strip = torch.bmm(left[:, start:stop], right[:, :, start:])
-        product[:, start:stop, start:] = strip
+        strip = product[:, start:stop, start:]
+        torch.bmm(left[:, start:stop], right[:, :, start:], out=strip)
         product[:, stop:, start:stop] = strip[:, :, STRIP:].mT
     return product
 
