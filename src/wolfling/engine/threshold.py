@@ -28,7 +28,7 @@ class Search:
     """
 
     def __init__(self, total: int) -> None:
-        self.total, self.span = total, math.ceil(SAMPLE_PERIOD / (2 * total ** (1 / 3)))
+        self.total, self.span = total, max(16, math.ceil(SAMPLE_PERIOD / (2 * total ** (1 / 3))))
         self._bias, self._error = 0.0, total ** (1 / 3) / 4  # In ranks of the sample.
         self._is_first = True
 

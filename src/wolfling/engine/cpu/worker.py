@@ -5,6 +5,8 @@ from functools import partial
 from llvmlite import ir
 
 from wolfling.engine.cpu.emitter import Emitter, Job
+from wolfling.engine.cpu.finds import Finds
+from wolfling.engine.cpu.fission import early_values
 from wolfling.engine.cpu.reductions import Accumulator
 from wolfling.engine.formats import BLOCK, scales_of
 from wolfling.engine.layout import CHUNK, Layout
@@ -35,6 +37,12 @@ class Worker(Emitter):
         }
         # Whether this block has changed each of those whose store may be skipped.
         self.changed = {store: self.variable(I1) for store in self.waiting if store.before}
+        outputs = [store.value for store in self.body.stores]
+        outputs += [arg for node in self.sweep.reductions for arg in node.args]
+        self.early = {
+            n: self.variable(self.real.element, BLOCK) for n in early_values(self.body, outputs)
+        }
+        self.ready: dict[Node, Register] = {}
         loads = in_order(self.body.decoded.values())
         self.old_scales = [n for n in loads if n.op is Leaf.LOAD and n.extent is Extent.BLOCK]
         with self.loop(self.words[Job.FIRST], self.words[Job.LAST]) as self.tensor:
@@ -65,13 +73,17 @@ class Worker(Emitter):
         return self.minimum(self.convert(self.scalars[first.args[2]], I64), CHUNK)
 
     def emit_chunk(self, chunk: Register, start: Register, stop: Register) -> None:
-        sums = (node for node in self.sweep.reductions if node.op is not Barrier.COLLECT)
+        lists = (node for node in self.sweep.reductions if node.op is Barrier.COLLECT)
+        self.finds = {node: Finds(self, self.real.element) for node in lists}
+        sums = (node for node in self.sweep.reductions if node not in self.finds)
         self.totals = {node: Accumulator(self, node.op, self.real) for node in sums}
-        if self.waiting or self.old_scales:
+        if self.waiting or self.old_scales or self.early:
             with self.loop(start, stop, BLOCK) as self.block_start:
                 self.emit_block(self.minimum(self.add(self.block_start, I64(BLOCK)), stop))
         else:
             self.each_vector(start, stop, partial(self.emit_entries, {}))
+        for finds in self.finds.values():
+            finds.flush()
         for node, total in self.totals.items():
             for part, value in enumerate(total.folded()):
                 self.put(self.convert(value, F64), self.partial(chunk, node, part))
@@ -83,6 +95,9 @@ class Worker(Emitter):
             self.put(self.real(None), peak)
         for flag in self.changed.values():
             self.put(I1(0), flag)
+        for node, memory in self.early.items():
+            self.each_vector(self.block_start, stop, partial(self.emit_early, node, scales))
+            self.ready[node] = memory
         self.each_vector(self.block_start, stop, partial(self.emit_entries, scales))
         self.emit_codes([store for store in self.waiting if store not in self.changed], block, stop)
         for store, flag in self.changed.items():
@@ -110,11 +125,17 @@ class Worker(Emitter):
 
         self.each_vector(self.block_start, stop, encode)
 
+    def emit_early(self, node: Node, scales: Known, index: Register, mask: Register) -> None:
+        value = self.field(node, dict(scales), index, mask)
+        self.put(value, self.early[node], self.sub(index, self.block_start))
+
     def emit_entries(self, scales: Known, index: Register, mask: Register) -> None:
         field = partial(self.field, known=dict(scales), index=index, mask=mask)
         for node in self.sweep.reductions:
-            if node.op is Barrier.COLLECT:
-                self.emit_finds(field(node.args[0]), field(node.args[1]), index, mask)
+            if node in self.finds:
+                found = field(node.args[0])
+                found = found if mask is None else self.and_(found, mask)
+                self.finds[node].add(found, field(node.args[1]), index)
             else:
                 self.totals[node].add([field(arg) for arg in node.args], mask)
         # Every load comes before any store, since a buffer may be both read and written.
@@ -137,26 +158,12 @@ class Worker(Emitter):
                     code = self.field(store.code, {store.value: value}, index, mask)
                     self.write(store, code, index, mask)
 
-    def emit_finds(self, found: Register, value: Register, index: Register, mask: Register) -> None:
-        """Append the lanes that are `found` to the list, in whatever order the threads come."""
-        found = found if mask is None else self.and_(found, mask)
-        finds, capacity = self.words[Job.FINDS], self.words[Job.CAPACITY]
-        lanes, pending = self.bitcast(found, ir.IntType(found.type.count)), self.variable(I64)
-        with self.if_then(self.compare("!=", lanes, 0), likely=False):
-            self.put(lanes := self.zext(lanes, I64), pending)
-            with self.if_then(self.compare("<", self.get(finds, I64), capacity)):
-                first = self.atomic_rmw("add", finds, count := self.ctpop(lanes), "monotonic")
-                with self.loop(first, self.minimum(self.add(first, count), capacity)) as row:
-                    lane = self.cttz(left := self.get(pending, I64), I1(1))
-                    self.put(self.and_(left, self.minus(left, 1)), pending)
-                    cells = self.tensor, self.add(index, lane), self.extract_element(value, lane)
-                    for column, cell in enumerate(cells, 1):
-                        self.put(self.convert(cell, F64), finds, self.multiply_add(row, 3, column))
-
     def field(self, node: Node, known: Known, index: Register, mask: Register) -> Register:
         """Emit one vector of a node's values."""
 
         def fetch(node: Node) -> Register | None:
+            if node in self.ready:
+                return self.get(self.ready[node], self.real, self.sub(index, self.block_start))
             if node in self.body.decoded:
                 return self.evaluate(self.body.decoded[node], Extent.FIELD, known, fetch)
             if node.op is Leaf.INDEX:
