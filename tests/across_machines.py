@@ -6,6 +6,7 @@ whose names contain it.
 """
 
 import platform
+import re
 import sys
 from functools import partial
 
@@ -21,6 +22,9 @@ from wolfling.jit.target import host
 TOLERANCE = 1e-5
 """For the norm of the difference, as a share of the result's."""
 
+ROUNDED_TOLERANCE = 2e-3
+"""For int8 and bfloat16 state, where a last bit of torch's own operations can change a rounding."""
+
 LAYERS = {
     "linear, one row": (partial(nn.Linear, 700, 301), (700,)),
     **{f"linear, {n} rows": (partial(nn.Linear, 700, 301), (n, 700)) for n in (3, 7, 10, 130)},
@@ -32,6 +36,12 @@ LAYERS = {
     "stride 3, dilation 2": (partial(nn.Conv2d, 9, 40, 3, 3, 1, 2), (1, 9, 21, 18)),
     "1×1": (partial(nn.Conv2d, 64, 600, 1), (2, 64, 7, 7)),
     "1-D, in groups": (partial(nn.Conv1d, 24, 36, 7, padding=3, groups=3), (2, 24, 99)),
+}
+
+MORE_STEPS = {
+    "NuclearBall": partial(wf.FWAdaBound, constraint=wf.NuclearBall(min_size=0)),
+    "Sparsity": partial(wf.AdamW, sparsity=wf.Sparsity(0.9, 6)),
+    "clipping and an average": partial(wf.AdamW, max_grad_norm=1.0, ema=0.9),
 }
 
 
@@ -66,6 +76,8 @@ def cases():
             found[f"step: {case.id}"] = partial(train, *case.values)
     for dtype in (torch.float16, torch.bfloat16, torch.float64):
         found[f"step: AdamW on {dtype}"] = partial(train, wf.AdamW, dtype)
+    for name, build in MORE_STEPS.items():
+        found[f"step: more, {name}"] = partial(train, build)
     return found
 
 
@@ -78,12 +90,16 @@ def main(action, path, only=""):
     results = ((name, torch.cat([*map(torch.flatten, run())])) for name, run in chosen.items())
     if action == "record":
         return torch.save(dict(results), path)
-    recorded, errors = torch.load(path), []
+    recorded, errors = torch.load(path), {}
     for name, result in results:
-        errors.append(float((result - recorded[name]).norm() / recorded[name].norm()))
-        print(f"{name}: {f'{errors[-1]:.1e}' if errors[-1] else 'identical'}", flush=True)
-    failed = sum(not error <= TOLERANCE for error in errors)
-    print(f"{len(errors)} cases: {errors.count(0)} identical, {failed} past the tolerance.")
+        error = errors[name] = float((result - recorded[name]).norm() / recorded[name].norm())
+        print(f"{name}: {f'{error:.1e}' if error else 'identical'}", flush=True)
+    failed = sum(
+        not error <= (ROUNDED_TOLERANCE if re.search("-(int8|bfloat16)", name) else TOLERANCE)
+        for name, error in errors.items()
+    )
+    identical = list(errors.values()).count(0)
+    print(f"{len(errors)} cases: {identical} identical, {failed} past the tolerance.")
     return int(failed > 0)
 
 
