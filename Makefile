@@ -1,11 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint gpu
+.PHONY: demo test lint docs gpu
 
 demo: .venv/lab
-	$(BIN)/wolfling compare digits
-	$(BIN)/wolfling compress digits --seeds 2
+	$(BIN)/wolfling demo
 
 test: .venv/dev
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
@@ -15,6 +14,9 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+docs: .venv/docs
+	$(BIN)/mkdocs build --strict
+
 gpu: .venv/dev
 	$(BIN)/python -c "import torch; torch.cuda.init()"
 	$(BIN)/pytest -q tests/engine/test_triton.py
@@ -22,7 +24,7 @@ gpu: .venv/dev
 	$(BIN)/wolfling bench --device cuda --suite rules --models resnet34,transformer
 
 # Each of these files records that an extra is installed.
-.venv/lab .venv/dev: .venv/%: pyproject.toml
+.venv/lab .venv/dev .venv/docs: .venv/%: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q torch==2.13.0
 	$(BIN)/pip install -q -e ".[$*]"

@@ -44,7 +44,39 @@ validation:
 
 nav:
   - Start:
-      - wolfling: index.md
+      - Overview: index.md
+      - Tutorial: tutorial.md
       - Concepts: concepts.md
-  - Guides:
-      - choosing.md
+      - Choosing: choosing.md
+  - Train:
+      - Muon: muon.md
+      - Speed and memory: speed.md
+      - Checkpoints and processes: distributed.md
+      - Comparing optimizers: lab.md
+  - Compress:
+      - Sparsity: sparsity.md
+      - Sparse inference: inference.md
+      - Channels: channels.md
+      - Prune, factorize and save: compression.md
+  - Theory:
+      - The two papers: papers.md
+      - Online learning: online.md
+  - Reference:
+      - reference/optimizers.md
+      - reference/sets.md
+      - reference/compression.md
+      - reference/lab.md
+  - Results:
+      - Muon: results/muon.md
+      - Sparsity: results/sparsity.md
+      - Sparse inference: results/inference.md
+      - Channels: results/channels.md
+      - Compression: results/compression.md
+      - Step time and memory: results/speed.md
+      - The papers' claims: results/papers.md
+  - Project:
+      - Troubleshooting: troubleshooting.md
+      - Machines: machines.md
+      - Architecture: architecture.md
+      - Contributing: contributing.md
+      - Changelog: changelog.md

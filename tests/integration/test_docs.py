@@ -61,3 +61,15 @@ def test_the_docstrings_examples_run(module, tmp_path, monkeypatch):
     )
     assert attempted
     assert not failed
+
+
+@pytest.mark.parametrize("public", wf.__all__)
+def test_each_public_name_has_an_example_and_a_place_in_the_reference(public):
+    reference = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/reference/*.md"))
+    assert f"::: wolfling.{public}\n" in reference
+    assert ">>> " in getattr(wf, public).__doc__
+
+
+def test_the_manual_lists_every_page():
+    listed = re.findall(r"[\w/]+\.md$", (ROOT / "mkdocs.yml").read_text("utf-8"), re.M)
+    assert {name(page).removeprefix("docs/") for page in PAGES[1:]} <= set(listed)

@@ -26,6 +26,18 @@ class Batches:
     """A loader over tensors in memory, which slices whole batches instead of collating rows.
 
     Shuffling draws from torch's global generator, which the training loop seeds.
+
+    Attributes:
+        inputs: One row for each example.
+        targets: Likewise.
+        size: The examples in a batch. The last batch may have fewer.
+        shuffle: Whether each pass takes a new order.
+        transform: Applied to each batch of inputs.
+
+    Example:
+        >>> from wolfling import lab
+        >>> [len(inputs) for inputs, _ in lab.Batches(torch.ones(5, 3), torch.ones(5), size=2)]
+        [2, 2, 1]
     """
 
     inputs: Tensor
@@ -70,6 +82,12 @@ class Task:
         name: Shown in reports.
         note: What a reader of the results should know, such as the data's source.
         max_steps: Ends a run after this many steps, with the schedule shortened to fit.
+
+    Example:
+        >>> from wolfling import lab
+        >>> part = lab.Batches(torch.randn(40, 3), torch.randint(2, (40,)), size=10)
+        >>> lab.Task(lambda: nn.Linear(3, 2), part, part, part, epochs=5).total_steps
+        20
     """
 
     model: Callable[[], nn.Module]

@@ -159,6 +159,13 @@ def train(
         seed: Fixes the initial weights, the order of the batches and dropout.
         device: Where to train.
         after_step: Called with the run after every step.
+
+    Example:
+        >>> from dataclasses import replace
+        >>> from wolfling import lab
+        >>> run = lab.train(replace(lab.load_task("digits"), epochs=1), wf.Adam)
+        >>> len(run.history.losses)
+        24
     """
     training = Training(task, optimizer, seed=seed, device=device)
     while not training.finished:

@@ -42,6 +42,10 @@ def load_task(name: str, data: Path | str | None = None, download: bool = False)
         name: A key of `TASKS`, or a function importable from the working directory.
         data: The folder or archive that holds a built-in task's files.
         download: Whether to fetch them if they are missing.
+
+    Example:
+        >>> load_task("digits").total_steps
+        480
     """
     if name in TASKS:
         return TASKS[name](Location(data, download))
