@@ -107,6 +107,11 @@ class Channels:
         shapes: The shape of every tensor that a group touches, by name.
         parameters: The model's own parameters by name, by which an optimizer recognises them.
             They are not part of the plain data.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(20, 64), nn.ReLU(), nn.Linear(64, 10))
+        >>> [group.width for group in wf.channels(model, torch.randn(1, 20))]
+        [64]
     """
 
     groups: tuple[ChannelGroup, ...]

@@ -41,6 +41,12 @@ class Summary:
         total: The whole model's counts. They include the buffers and the header in the file, and
             the products between activations, as in attention.
         tensors: Each parameter's counts, by name. A tied one comes once.
+
+    Example:
+        >>> found = wf.summary(nn.Linear(100, 50))  # doctest: +ELLIPSIS
+        tensor ...
+        >>> found.total.weights
+        5050
     """
 
     total: Counts

@@ -21,9 +21,9 @@ def demo(seeds: arguments.Seeds = 2, out: arguments.Out = arguments.RESULTS) -> 
     task = load_task("warped-digits")
     notify("1 of 2: tuning four optimizers on a small convolutional network")
     contenders = [
-        Contender("AdamW", torch.optim.AdamW, {"lr": Search(1e-2, 2), "fused": True}),
-        Contender("FWAdaBound", wf.FWAdaBound, {"lr": Search(2e-3, 2)}),
-        Contender("GS-Adam", wf.GSAdam, {"lr": Search(1e-2, 2)}),
+        Contender("AdamW", torch.optim.AdamW, {"lr": Search(2e-2, 2), "fused": True}),
+        Contender("FWAdaBound", wf.FWAdaBound, {"lr": Search(4e-3, 2)}),
+        Contender("GS-Adam", wf.GSAdam, {"lr": Search(2e-2, 2)}),
         Contender("Muon", wf.Muon, {"lr": Search(2e-2, 2)}),
     ]
     training = summary.report(compare(task, contenders, baseline="AdamW", seeds=seeds, out=out))

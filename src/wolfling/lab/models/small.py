@@ -23,13 +23,11 @@ def lenet5(hidden: Sequence[int] = (120, 84)) -> nn.Sequential:
     )
 
 
-def small_cnn(
-    widths: Sequence[int] = (24, 64, 128), channels: int = 3, side: int = 32
-) -> nn.Sequential:
-    """Convolutions with BatchNorm and pooling, then one dense layer, for square images."""
+def small_cnn(widths: Sequence[int] = (24, 64, 128)) -> nn.Sequential:
+    """Convolutions with BatchNorm and pooling, then one dense layer, for 32×32 colour images."""
     layers: list[nn.Module] = []
-    for fan_in, fan_out in pairwise((channels, *widths)):
+    for fan_in, fan_out in pairwise((3, *widths)):
         convolution = nn.Conv2d(fan_in, fan_out, 3, padding=1, bias=False)
         layers += [convolution, nn.BatchNorm2d(fan_out), nn.MaxPool2d(2), nn.ReLU()]
-    side //= 2 ** len(widths)
+    side = 32 // 2 ** len(widths)
     return nn.Sequential(*layers, *mlp(widths[-1] * side**2, 10))

@@ -1,11 +1,9 @@
 """A task for a convolutional network that needs no download and trains in seconds."""
 
-from functools import partial
-
 import torch
 from torch import Tensor, nn
 
-from wolfling.lab import models, schedules
+from wolfling.lab import schedules
 from wolfling.lab.task import Batches, Task
 from wolfling.lab.tasks.images import digits
 
@@ -19,10 +17,10 @@ def warped_digits() -> Task:
     for part, copies in ((plain.train, 6), (plain.validation, 4), (plain.test, 4)):
         assert isinstance(part, Batches)
         images = _warp(part.inputs.view(-1, 1, 8, 8).repeat(copies, 1, 1, 1), generator)
-        parts.append(Batches(images, part.targets.repeat(copies), 60, part.shuffle))
+        parts.append(Batches(images, part.targets.repeat(copies), 80, part.shuffle))
     train, validation, test = parts
     return Task(
-        partial(models.small_cnn, (16, 32, 64), channels=1, side=SIDE),
+        _network,
         train,
         validation,
         test,
@@ -33,9 +31,18 @@ def warped_digits() -> Task:
     )
 
 
+def _network() -> nn.Module:
+    layers: list[nn.Module] = []
+    for fan_in, fan_out, stride in ((1, 24, 2), (24, 32, 1), (32, 32, 1), (32, 48, 2), (48, 48, 1)):
+        convolution = nn.Conv2d(fan_in, fan_out, 3, stride, padding=1, bias=False)
+        layers += [convolution, nn.BatchNorm2d(fan_out), nn.ReLU()]
+    network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(48, 10))
+    return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
 def _warp(images: Tensor, generator: torch.Generator) -> Tensor:
     turn, zoom, right, down = 2 * torch.rand(4, len(images), generator=generator) - 1
-    cos, sin = (1.3 + 0.25 * zoom) * torch.stack([(0.7 * turn).cos(), (0.7 * turn).sin()])
+    cos, sin = (1.3 + 0.25 * zoom) * torch.stack([(1.4 * turn).cos(), (1.4 * turn).sin()])
     matrices = torch.stack([cos, -sin, 0.35 * right, sin, cos, 0.35 * down], 1).view(-1, 2, 3)
     grid = nn.functional.affine_grid(matrices, [len(images), 1, SIDE, SIDE], align_corners=False)
     warped = nn.functional.grid_sample(images, grid, align_corners=False)
