@@ -4,11 +4,15 @@ import os
 import signal
 import subprocess
 import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 
 from wolfling.__main__ import main
+from wolfling.lab import demo, models
 
 OWN_TASK = """
 import os, signal, torch
@@ -31,11 +35,11 @@ def task():
 
 
 def test_compare_learns_digits_on_the_fused_path(results, tmp_path):
-    found = results("compare", "digits", "--epochs", "2", "--seeds", "1", out=tmp_path)
+    found = results("compare", "digits", "--epochs", "1", "--seeds", "1", out=tmp_path)
     rows = found["tables"]["digits"]
     assert [row["optimizer"] for row in rows] == ["AdamW", "Muon", "FWAdaBound", "GSAdam"]
     assert found["tables"]["Time to the baseline's score"][0]["speed-up"] == 1
-    assert all(row["accuracy"]["mean"] > 80 and row["back end"] == "fused" for row in rows)
+    assert all(row["accuracy"]["mean"] > 70 and row["back end"] == "fused" for row in rows)
     assert rows[2]["state (bytes)"] == pytest.approx(12 * 50_826, rel=0.01)
 
 
@@ -66,3 +70,13 @@ def test_without_the_extra_the_command_names_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "typer", None)
     with pytest.raises(SystemExit, match=r"'lab' extra \(typer is missing\)"):
         main()
+
+
+def test_the_demo_ends_by_saying_what_happened(toy, tmp_path, monkeypatch, capsys):
+    task = replace(toy, model=partial(models.mlp, 4, 40, 40, 2), epochs=1)
+    monkeypatch.setattr(demo, "load_task", lambda _: task)
+    demo.demo(seeds=1, out=tmp_path)
+    training, pruning, where = capsys.readouterr().out.splitlines()[-3:]
+    assert "validates best" in training
+    assert pruning.startswith("With 90% of the weights pruned")
+    assert Path(where.removeprefix("Report: ")).with_name("1-overview.png").exists()

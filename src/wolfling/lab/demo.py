@@ -3,17 +3,20 @@
 from dataclasses import replace
 
 import torch
+from matplotlib.figure import Figure
 
 import wolfling as wf
-from wolfling.lab import arguments, compression, summary
-from wolfling.lab.comparison import compare
+from wolfling.lab import arguments, summary
+from wolfling.lab.comparison import Comparison, compare
+from wolfling.lab.compression import Compression, compress
+from wolfling.lab.compression.summary import draw_latencies, report
 from wolfling.lab.contenders import Contender
-from wolfling.lab.report import Report
+from wolfling.lab.report import Report, Section
 from wolfling.lab.search import Search
 from wolfling.lab.tasks import load_task
 from wolfling.lab.terminal import notify
 
-LEVEL = 0.9
+LEVELS = (0.7, 0.8, 0.9)
 
 
 def demo(seeds: arguments.Seeds = 2, out: arguments.Out = arguments.RESULTS) -> None:
@@ -26,22 +29,32 @@ def demo(seeds: arguments.Seeds = 2, out: arguments.Out = arguments.RESULTS) -> 
         Contender("GS-Adam", wf.GSAdam, {"lr": Search(2e-2, 2)}),
         Contender("Muon", wf.Muon, {"lr": Search(2e-2, 2)}),
     ]
-    training = summary.report(compare(task, contenders, baseline="AdamW", seeds=seeds, out=out))
-    notify(f"2 of 2: training the same network with {LEVEL:.0%} of its weights at zero")
-    pruning = compression.report(
-        compression.compress(
-            replace(task, name="Pruning"),
-            levels=[LEVEL],
-            methods=["wolfling", "uniform", "adam"],
-            rates=[2],
-            seeds=seeds,
-            out=out,
-        )
+    training = compare(task, contenders, baseline="AdamW", seeds=seeds, out=out)
+    notify("2 of 2: training the same network sparse, and timing it")
+    pruning = compress(
+        replace(task, name="Pruning"),
+        levels=LEVELS,
+        methods=["wolfling", "adam"],
+        rates=[4],
+        seeds=seeds,
+        out=out,
     )
+    reports = {"training": summary.report(training), "pruning": report(pruning)}
     Report(
         "Demo",
-        {"training": training.settings, "pruning": pruning.settings},
-        [*training.sections, *pruning.sections],
-        {"training": training.data, "pruning": pruning.data},
-        f"{training.verdict}\n{pruning.verdict}",
+        {name: part.settings for name, part in reports.items()},
+        [_overview(training, pruning), *(s for part in reports.values() for s in part.sections)],
+        {name: part.data for name, part in reports.items()},
+        "\n".join(part.verdict for part in reports.values()),
     ).publish(out)
+
+
+def _overview(training: Comparison, pruning: Compression) -> Section:
+    figure = Figure(figsize=(12.5, 3.6), layout="constrained", dpi=100)
+    left, right = (half.add_subplot() for half in figure.subfigures(1, 2))
+    if training.time_to_score:
+        summary.draw_times(left, training.time_to_score, training.task.metric)
+    left.set_title("Training: the dotted line is AdamW's final score")
+    draw_latencies(right, pruning)
+    right.set_title(f"Inference: {', '.join(f'{level:.0%}' for level in LEVELS)} zeros")
+    return Section("Overview", figure=figure)

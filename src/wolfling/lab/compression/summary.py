@@ -2,9 +2,11 @@
 
 from statistics import fmean, median
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from wolfling.lab.compression.comparison import Compression, Point
+from wolfling.lab.compression.measurement import Measurement
 from wolfling.lab.report import Estimate, Report, Row, Section, close_up, draw_curves, panels
 from wolfling.lab.report.tables import without_empty_columns
 from wolfling.lab.scores import error
@@ -76,23 +78,38 @@ def _percent(level: float) -> str:
     return f"{100 * level:g}%"
 
 
+def draw_latencies(axes: Axes, compression: Compression) -> None:
+    """Draw each method's test score against its latency, with a point for each level."""
+    metric = compression.task.metric
+    curves = {
+        name: [([m.inference_ms for m in seed], [m.test[metric] for m in seed]) for seed in seeds]
+        for name, seeds in _lines(compression).items()
+    }
+    draw_curves(axes, curves, xlabel="latency of a batch (ms)", ylabel=f"test {metric}")
+    axes.set_xlim(left=0)
+    close_up(axes, curves, best=max if metric == "accuracy" else min)
+
+
 def _figure(compression: Compression) -> Figure:
-    """Plot the score against the level, and against the latency. Each curve is one seed's."""
-    metric, (dense, *points) = compression.task.metric, compression.points
-    levels = sorted({point.level for point in points})
-    lines = {point.method: [p for p in points if p.method == point.method] for point in points}
-    lines[dense.method] = [dense] * len(levels)
-    by_level, by_latency = {}, {}
-    for name, line in lines.items():
-        seeds = [seed for seed in zip(*(p.seeds for p in line), strict=True) if all(seed)]
-        scores = [[m.test[metric] for m in seed] for seed in seeds]
-        times = [[m.inference_ms for m in seed] for seed in seeds]
-        by_level[name] = [(range(len(levels)), seed) for seed in scores]
-        by_latency[name] = list(zip(times, scores, strict=True))
+    """Plot the score against the level, and then the better scores against the latency."""
+    metric, levels = compression.task.metric, compression.settings["levels"]
+    curves = {
+        name: [(range(len(levels)), [m.test[metric] for m in seed]) for seed in seeds]
+        for name, seeds in _lines(compression).items()
+    }
     figure, (left, right) = panels(2)
-    draw_curves(left, by_level, xlabel=_REMOVED[compression.by], ylabel=f"test {metric}")
+    draw_curves(left, curves, xlabel=_REMOVED[compression.by], ylabel=f"test {metric}")
     left.set_xticks(range(len(levels)), list(map(_percent, levels)))
-    draw_curves(right, by_latency, xlabel="latency of a batch (ms)", ylabel=f"test {metric}")
-    right.set(xlim=(0, None), title="close up")
-    close_up(right, by_latency, best=max if metric == "accuracy" else min)
+    draw_latencies(right, compression)
     return figure
+
+
+def _lines(compression: Compression) -> dict[str, list[tuple[Measurement, ...]]]:
+    """For each method, and each seed that never diverged, give the measurement at every level."""
+    dense, *points = compression.points
+    lines = {point.method: [p for p in points if p.method == point.method] for point in points}
+    lines[dense.method] = [dense] * len(compression.settings["levels"])
+    return {
+        name: [seed for seed in zip(*(point.seeds for point in line), strict=True) if all(seed)]
+        for name, line in lines.items()
+    }
