@@ -45,8 +45,11 @@ def test_the_study_divides_our_loss_by_the_best_rivals(results, toy, tmp_path, m
     monkeypatch.setitem(TASKS, "lookup", lambda _: task)
     monkeypatch.setitem(sparsity.CASES, "lookup", sparsity.Case(0.99, [1e-2], [1e-2]))
     tables = results("reproduce", "sparsity", "--task", "lookup", "--seeds", 1, out=tmp_path)
-    losses = {row["optimizer"]: row["loss"]["mean"] for row in tables["tables"]["toy"]}
-    dense, ours = losses.pop("dense"), losses.pop("Sparsity")
+    finalists, losses = (
+        {row["optimizer"]: row["loss"]["mean"] for row in tables["tables"][title]}
+        for title in ("toy", "toy, rivals")
+    )
+    dense, ours = finalists["AdamW"], finalists["Sparsity"]
     [row] = tables["tables"]["Ratios"]
     assert losses.keys() == {"magnitude", "lamp", "pat"}
     assert row["ratio"] == pytest.approx((ours - dense) / (min(losses.values()) - dense))

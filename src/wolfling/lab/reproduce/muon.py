@@ -12,8 +12,6 @@ from itertools import repeat
 from statistics import fmean, geometric_mean, median
 from typing import Any
 
-import torch
-
 import wolfling as wf
 from wolfling.lab import schedules, timing
 from wolfling.lab.contenders import Contender, build_optimizer
@@ -21,14 +19,13 @@ from wolfling.lab.data import Location
 from wolfling.lab.errors import InputError
 from wolfling.lab.experiment import Experiment, Outcome
 from wolfling.lab.report import Estimate, Row, Section
-from wolfling.lab.reproduce.study import Study
+from wolfling.lab.reproduce.study import ADAMW, Study
 from wolfling.lab.runs import Run
 from wolfling.lab.scores import error, on_device
 from wolfling.lab.search import Search
 from wolfling.lab.task import Metric, Task
 from wolfling.lab.tasks import TASKS
 
-ADAMW = Contender("AdamW", torch.optim.AdamW, {"weight_decay": 0.1, "fused": True})
 MUON = Contender("Muon", wf.Muon)
 
 

@@ -16,10 +16,9 @@ from wolfling.lab.bench import onnx_runtime
 from wolfling.lab.compression.torch_pruning import TorchPruning
 from wolfling.lab.contenders import Contender
 from wolfling.lab.report import Row, Section
-from wolfling.lab.reproduce.study import Study
+from wolfling.lab.reproduce.study import ADAMW, WEIGHT_DECAY, Study
 from wolfling.lab.task import Task
 
-WEIGHT_DECAY = 0.1
 ROUNDS = 9
 
 
@@ -50,16 +49,17 @@ def run_accuracy(study: Study, task: Task, case: Case) -> None:
     """Train dense, by each way of removing channels, and narrow from the start."""
     example = next(iter(task.test))[0][:2]
     options = {"lr": case.rates, "weight_decay": WEIGHT_DECAY}
-    dense = Contender("dense", partial(torch.optim.AdamW, fused=True), options)
     removers = {"Sparsity by channels": _sparsity, "Torch-Pruning": TorchPruning}
     contenders = [
         Contender(name, partial(make, example=example, level=case.level), options)
         for name, make in removers.items()
     ]
-    study.compare(task, [*contenders, dense], f"{case.level:.0%} of each group is removed.")
+    study.compare(
+        task, [*contenders, ADAMW.at(lr=case.rates)], f"{case.level:.0%} of each group is removed."
+    )
     narrow = partial(_fresh_narrow, task.model, example, case.level)
     task = replace(task, model=narrow, name=f"{task.name}, narrow")
-    study.compare(task, [dense.at(lr=case.fresh_rates)], "The same widths, from random weights.")
+    study.compare(task, [ADAMW.at(lr=case.fresh_rates)], "The same widths, from random weights.")
 
 
 def _sparsity(

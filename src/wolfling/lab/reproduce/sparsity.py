@@ -1,11 +1,10 @@
 """How much of the best rival's loss of accuracy does `Sparsity` avoid?"""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -18,13 +17,10 @@ from wolfling.lab.contenders import Contender
 from wolfling.lab.data import Location
 from wolfling.lab.errors import InputError
 from wolfling.lab.report import Row, Section
-from wolfling.lab.reproduce.study import Study
+from wolfling.lab.reproduce.study import ADAMW, WEIGHT_DECAY, Study
 from wolfling.lab.scores import error
 from wolfling.lab.task import Task
 from wolfling.lab.tasks import TASKS
-
-DECAY = 0.1
-DENSE, OURS = "dense", "Sparsity"
 
 
 @dataclass(frozen=True)
@@ -39,8 +35,8 @@ class Case:
 CASES = {
     "fashion-mnist": Case(0.98, [3e-3, 1e-2], [3e-3, 1e-2]),
     "lookup": Case(0.9, [3e-2, 6e-2], [3e-2, 6e-2]),
-    "mobilenet": Case(0.95, [1e-2], [1e-2]),
-    "cifar10": Case(0.95, [5e-3], [1e-2]),
+    "mobilenet": Case(0.95, [1e-2, 2e-2], [1e-2, 2e-2]),
+    "cifar10": Case(0.95, [1e-2], [1e-2]),
     "char-transformer": Case(0.9, [6e-3], [1e-2]),
     "minilm": Case(0.8, [1e-4], [3e-4]),
     "minilm-embeddings": Case(0.7, [1e-4], [3e-4]),
@@ -48,23 +44,21 @@ CASES = {
 }
 
 
-def _dense(model: nn.Module, lr: float) -> Optimizer:
-    return torch.optim.AdamW(model.parameters(), lr, weight_decay=DECAY, fused=True)
-
-
 def _sparse(model: nn.Module, level: float, total_steps: int, lr: float) -> Optimizer:
     sparsity = wf.Sparsity(level, total_steps)
-    return wf.AdamW(model.parameters(), lr, weight_decay=DECAY, sparsity=sparsity)
+    return wf.AdamW(model.parameters(), lr, weight_decay=WEIGHT_DECAY, sparsity=sparsity)
 
 
 def _gradual(
     model: nn.Module, level: float, total_steps: int, lr: float, score: Score
 ) -> Optimizer:
-    return GradualPruning(model, "weight", level, total_steps, lr, score=score, weight_decay=DECAY)
+    return GradualPruning(
+        model, "weight", level, total_steps, lr, score=score, weight_decay=WEIGHT_DECAY
+    )
 
 
 def _pat(model: nn.Module, level: float, total_steps: int, lr: float) -> Optimizer:
-    return pruning_aware(model, level, total_steps, lr, weight_decay=DECAY)
+    return pruning_aware(model, level, total_steps, lr, weight_decay=WEIGHT_DECAY)
 
 
 RIVALS = {
@@ -90,27 +84,27 @@ def run_sparsity(
 
 
 def _compare(study: Study, task: Task, case: Case, rivals: Sequence[str]) -> Row:
-    methods = {OURS: _sparse, **{name: RIVALS[name] for name in rivals}}
-    contenders = [
-        Contender(DENSE, _dense, {"lr": case.dense_rates}),
-        *(
-            Contender(name, partial(make, level=case.level), {"lr": case.rates})
-            for name, make in methods.items()
-        ),
-    ]
+    """The rival that validates best from seed 0 goes on to the other seeds."""
+
+    def contender(name: str, make: Callable[..., Optimizer]) -> Contender:
+        return Contender(name, partial(make, level=case.level), {"lr": case.rates})
+
     task = replace(task, schedule=schedules.warmup_linear)
-    comparison = study.compare(task, contenders, f"{case.level:.0%} of covered weights are zero.")
-    errors = {
-        outcome.name: fmean(error(run.test, task.metric)[0] for run in outcome.runs)
+    entered = {name: contender(name, RIVALS[name]) for name in rivals}
+    first_round = replace(task, name=f"{task.name}, rivals")
+    tried = study.compare(first_round, list(entered.values()), "From seed 0.", seeds=1).outcomes
+    rival = min(tried, key=lambda one: error(one.runs[0].validation, task.metric)).name
+    finalists = [ADAMW.at(lr=case.dense_rates), contender("Sparsity", _sparse), entered[rival]]
+    comparison = study.compare(task, finalists, f"{case.level:.0%} of covered weights are zero.")
+    dense, ours, theirs = (
+        fmean(error(run.test, task.metric)[0] for run in outcome.runs)
         for outcome in comparison.outcomes
-    }
-    rival = min(rivals, key=errors.__getitem__)
-    ours, theirs = (errors[name] - errors[DENSE] for name in (OURS, rival))
+    )
     return {
         "task": task.name,
         "metric": task.metric,
-        "Sparsity loses": ours,
+        "Sparsity loses": ours - dense,
         "best rival": rival,
-        "it loses": theirs,
-        "ratio": ours / theirs if theirs > 0 else None,
+        "it loses": theirs - dense,
+        "ratio": (ours - dense) / (theirs - dense) if theirs > dense else None,
     }

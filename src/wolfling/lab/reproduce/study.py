@@ -6,12 +6,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from wolfling.lab.comparison import Comparison, compare
 from wolfling.lab.contenders import Contender
 from wolfling.lab.report import Report, Section
 from wolfling.lab.store import Store
 from wolfling.lab.summary import results_section, search_sections, time_sections
 from wolfling.lab.task import Task
+
+WEIGHT_DECAY = 0.1
+ADAMW = Contender("AdamW", torch.optim.AdamW, {"weight_decay": WEIGHT_DECAY, "fused": True})
+"""The baseline of the studies of Muon, sparsity and channels, which so share its runs."""
 
 
 @dataclass
