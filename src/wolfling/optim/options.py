@@ -100,7 +100,15 @@ SHARED: dict[str, tuple[Any, Option]] = {
 """The default and the type of each option that every optimizer takes."""
 
 SHARED_DEFAULTS = {name: default for name, (default, _) in SHARED.items()}
-IGNORED, UNSUPPORTED = Static(lambda name, value: None), Static(_check_unsupported)
+
+
+def torch_only(*names: str) -> dict[str, Option]:
+    """Declare `foreach`, `differentiable` and these others of torch's ways to run a step."""
+    ignored, refused = Static(lambda name, value: None), Static(_check_unsupported)
+    return {
+        name: ignored if name in ("foreach", "fused") else refused
+        for name in ("foreach", "differentiable", *names)
+    }
 
 
 def serialise(group: Group, before: str | None = None) -> None:
