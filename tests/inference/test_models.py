@@ -116,6 +116,9 @@ class Wired(nn.Module):
         (lambda m, x: {"normed": m.norm(y := m.conv(x)), "raw": y}, False),
         (lambda m, x: m.norm(m.conv(x).relu_()), False),
         (lambda m, x: m.norm(m.conv(x)) if len(x) > 1 else m.conv(x), False),
+        (lambda m, x: m.norm(m.conv(x)) if x.shape[-1] < 99 else m.conv(x), False),
+        (lambda m, x: m.norm(m.conv(x)) if x.max() < 99 else m.conv(x), False),
+        (lambda m, x: m.norm(y := m.conv(x)).view(y.size(0), y.shape[1], -1), True),
         (lambda m, x: m.norm(m.conv(x)) + m.norm(x), False),
         (lambda m, x: m.norm(m.conv(x)) + m.conv(x), False),
         (lambda m, x: m.norm(m.conv(x)) + m.conv.forward(x), False),
@@ -127,6 +130,24 @@ def test_a_norm_is_folded_only_where_that_changes_nothing(wiring, is_folded):
     model, x = Wired(wiring), torch.randn(5, 5, 5)
     fast = converted(model, x, density=0.5)
     assert isinstance(fast.norm, FoldedNorm) == is_folded
+    assert_same_outputs(fast, model, x)
+
+
+@pytest.mark.parametrize("skips", [lambda raw: raw, lambda raw: raw is not None])
+def test_an_argument_that_the_example_lacks_may_skip_a_norm(skips):
+    class Optional(Wired):
+        def forward(self, x, raw=None):
+            return self.conv(x) if skips(raw) else self.norm(self.conv(x))
+
+    model, x = Optional(None), torch.randn(5, 5, 5)
+    assert_same_outputs(converted(model, x, density=0.5), model, {"x": x, "raw": True})
+
+
+def test_a_norm_is_folded_across_wrappers():
+    pair, x = Wired(None), torch.randn(5, 5, 5)
+    model = nn.Sequential(nn.Sequential(pair.conv), nn.Identity(), nn.Sequential(pair.norm))
+    fast = converted(model, x, density=0.5)
+    assert isinstance(fast[2][0], FoldedNorm)
     assert_same_outputs(fast, model, x)
 
 

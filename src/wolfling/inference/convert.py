@@ -61,7 +61,7 @@ def to_sparse(model: Model, example: Example, *, min_sparsity: float | None = No
             bake_weights(copy)
             run = partial(call, copy.requires_grad_(False), example)
             usage = observe(copy, run)
-            fold_norms(copy, example, usage)
+            fold_norms(usage)
             if min_sparsity is not None:
                 surgery = _convert(usage, min_sparsity, timed=False)
                 surgery.leave_fused_paths(copy)

@@ -1,45 +1,68 @@
 """Folds BatchNorm into the layer before it."""
 
-import contextlib
+import copy
 from collections.abc import Mapping
-from functools import partial
+from functools import cache
 from typing import Any
 
 import torch
-from torch import nn
-from torch.fx.node import map_aggregate
+from torch import fx, nn
 
 from wolfling.inference.layers import FoldedNorm
-from wolfling.inference.observation import Usage, observe
+from wolfling.inference.observation import Usage
 from wolfling.inference.surgery import Surgery
-from wolfling.probing.examples import Example, call
 
 NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm)
 
+_SHAPE_READS = ("size", "dim", "shape", "ndim", "dtype", "device")
 
-def fold_norms(model: nn.Module, example: Example, usage: Mapping[nn.Module, Usage]) -> None:
+Calls = dict[nn.Module, list[fx.Node]]
+
+
+def fold_norms(usage: Mapping[nn.Module, Usage]) -> None:
     """Fold each norm that reads all of one layer's outputs, alone, and nothing else.
 
-    Some models skip a norm on a batch of one, so that must hold for another batch size too.
+    The example shows that for one input. It holds for every input only if the code that calls the
+    pair cannot branch on its arguments, which symbolic tracing shows.
     """
+    calls_in = cache(_trace)
     pairs = {layer: norm for layer in usage if (norm := _only_reader(layer, usage))}
-    other: Mapping[nn.Module, Usage] = {}
-    if pairs:
-        with contextlib.suppress(Exception):  # The model may not take that batch at all.
-            other = observe(model, partial(call, model, _with_other_batch_size(example)))
     for layer, norm in pairs.items():
-        agrees = _only_reader(layer, other) is norm if layer in other else norm not in other
-        if agrees:
+        first, second = usage[layer].callers, usage[norm].callers
+        root = [caller for caller in first if caller in second][-1]
+        calls = calls_in(root, frozenset(first).symmetric_difference(second))
+        sites = calls.get(layer, [])
+        is_complete = len(sites) * usage[root].count == usage[layer].count
+        if is_complete and list(map(_readers, sites)) == [[one] for one in calls.get(norm, [])]:
             _fold(layer, norm)
 
 
-def _with_other_batch_size(example: Any) -> Any:
-    def resize(x: Any) -> Any:
-        if not isinstance(x, torch.Tensor) or not x.dim():
-            return x
-        return x[:1] if len(x) > 1 else torch.cat([x, x])
+class _Tracer(fx.Tracer):
+    def __init__(self, entered: frozenset[nn.Module]) -> None:
+        super().__init__()
+        self.entered = entered
 
-    return map_aggregate(dict(example) if isinstance(example, Mapping) else example, resize)
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        return m not in self.entered and type(m) is not nn.Identity
+
+
+def _trace(root: nn.Module, entered: frozenset[nn.Module]) -> Calls:
+    """Return where `root` calls each module, or nothing if that may depend on its arguments."""
+    try:
+        graph = _Tracer(entered).trace(copy.copy(root))  # Tracing can set attributes.
+    except Exception:  # A model's code may raise anything when it is given symbols.
+        return {}
+    calls: Calls = {}
+    for node in graph.find_nodes(op="call_module"):
+        calls.setdefault(root.get_submodule(node.target), []).append(node)
+    return calls
+
+
+def _readers(node: fx.Node) -> list[fx.Node]:
+    def name(user: fx.Node) -> object:
+        return user.args[1] if user.target is getattr else user.op == "call_method" and user.target
+
+    return [user for user in node.users if name(user) not in _SHAPE_READS]
 
 
 def _only_reader(layer: Any, usage: Mapping[nn.Module, Usage]) -> nn.Module | None:

@@ -39,12 +39,14 @@ class Usage:
 
     Attributes:
         calls: The arguments of its first few calls, if it is a layer that could be replaced.
+        callers: The modules that were running at its last call, from the outermost.
         exposed: Whether other code read its parameters or buffers.
     """
 
     count: int = 0
     calls: list[tuple[tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)
     outputs: list[Output] = field(default_factory=list)
+    callers: tuple[nn.Module, ...] = ()
     exposed: bool = False
 
 
@@ -71,7 +73,7 @@ class _Observer(TorchFunctionMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.usage: dict[nn.Module, Usage] = defaultdict(Usage)
-        self._running: list[nn.Module | None] = [None]
+        self._running: list[nn.Module] = []
         self._outputs = WeakIdKeyDictionary()
         self._owners: dict[int, list[nn.Module]] = defaultdict(list)
         for module in model.modules():
@@ -80,9 +82,9 @@ class _Observer(TorchFunctionMode):
                 self._owners[id(tensor)].append(module)
 
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._running.append(module)
         usage = self.usage[module]
-        usage.count += 1
+        usage.count, usage.callers = usage.count + 1, tuple(self._running)
+        self._running.append(module)
         replaceable = sparse_class(module) or is_attention(module) or is_max_pool(module)
         if replaceable and usage.count <= _KEPT_CALLS:
             usage.calls.append((args, kwargs))
@@ -102,7 +104,7 @@ class _Observer(TorchFunctionMode):
 
     def _note(self, value: Any) -> None:
         if isinstance(value, Tensor):
-            reader = self._running[-1]
+            reader = self._running[-1] if self._running else None
             if output := self._outputs.get(value):
                 output.readers.append(reader)
             if reader not in (owners := self._owners.get(id(value), [])):
