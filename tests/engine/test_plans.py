@@ -116,14 +116,15 @@ def test_state_that_is_let_go_is_freed_at_once(release, state_dtype, backend):
 
 def test_another_thread_may_free_gradients_and_state_during_a_step():
     code = """
-import threading, torch, wolfling as wf
+import threading, time, torch, wolfling as wf
 x = torch.nn.Parameter(torch.zeros(9_000_000))
 optimizer = wf.Adam([x])
-for _ in range(4):
+for delay, head_start in [(2e-3, 0), (0, 1e-4), (0, 3e-4), (0, 1e-3)] * 2:
     x.grad = torch.ones_like(x)
     optimizer.step()
-    thread = threading.Timer(0.002, lambda: (optimizer.zero_grad(), optimizer.state[x].clear()))
+    thread = threading.Timer(delay, lambda: (optimizer.zero_grad(), optimizer.state[x].clear()))
     thread.start()
+    time.sleep(head_start)
     try:
         optimizer.step()
     except RuntimeError as error:

@@ -155,6 +155,12 @@ class Optimizer(torch.optim.Optimizer):
         finally:
             set_grad_enabled(recording)
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        # While `p.grad = None` frees the memory, another thread can still read it from `p.grad`.
+        held = [param.grad for group in self.param_groups for param in group["params"]]
+        super().zero_grad(set_to_none)
+        del held
+
     def averaged(
         self, model: nn.Module, data: Iterable[Any] | None = None
     ) -> AbstractContextManager[nn.Module]:

@@ -65,8 +65,7 @@ class Groups:
 
     def checked(self, group: Group, reader: Reader | None = None) -> Reader:
         """Read a group that is serialised, or raise `ValueError`."""
-        for check in self.checks:
-            check(group)
+        self._check(group)
         reader = reader or Reader(self.owner(group).rule, self.cls.torch_options)
         reader.read(group)
         return reader
@@ -78,11 +77,16 @@ class Groups:
             if group["rule"] != known.get("rule"):
                 self.adopt_rule(group, defaults)
             options.serialise(group, known.get("constraint"))
+            self._check(group)
         sparsity.serialise(groups, self.model())
 
     def check_tensors(self, groups: list[Group]) -> None:
         for group, settings, shapes in zip(groups, self._settings, self.shapes, strict=False):
             wrappers.check_whole_tensors(group, settings, shapes)
+
+    def _check(self, group: Group) -> None:
+        for check in self.checks:
+            check(group)
 
     def owner(self, group: Group) -> type["Optimizer"]:
         """Return the class whose rule steps a group."""
