@@ -18,6 +18,16 @@ def is_covered(weight: Tensor, min_size: int = MIN_SIZE) -> bool:
     return weight.is_floating_point() and weight.ndim >= 2 and weight.numel() > min_size
 
 
+def under_weight_norm(named: Mapping[str, Tensor]) -> set[Tensor]:
+    """Return the directions `v` of weights `g·v/‖v‖`, where a row of zeros would give NaN."""
+    return {
+        tensor
+        for name, tensor in named.items()
+        for direction, length in (("_v", "_g"), (".original1", ".original0"))
+        if name.endswith(direction) and name.removesuffix(direction) + length in named
+    }
+
+
 def as_parts(exclude: Excluded) -> tuple[Part, ...]:
     """Return the entries of an `exclude=` argument, which may be a single one."""
     parts = (exclude,) if isinstance(exclude, str | type | nn.Module | Tensor) else exclude

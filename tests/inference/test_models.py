@@ -143,6 +143,21 @@ def test_an_argument_that_the_example_lacks_may_skip_a_norm(skips):
     assert_same_outputs(converted(model, x, density=0.5), model, {"x": x, "raw": True})
 
 
+def padded_to_even(x):
+    return nn.functional.pad(x, (0, int(x.shape[-1]) % 2))
+
+
+def test_a_helper_function_may_read_sizes_before_a_norm_that_is_folded():
+    class Padding(Wired):
+        def forward(self, x):
+            return self.norm(self.conv(padded_to_even(x)))
+
+    model, x = Padding(None), torch.randn(5, 5, 5)
+    fast = converted(model, x, density=0.5)
+    assert isinstance(fast.norm, FoldedNorm)
+    assert_same_outputs(fast, model, x[..., :4])
+
+
 def test_a_norm_is_folded_across_wrappers():
     pair, x = Wired(None), torch.randn(5, 5, 5)
     model = nn.Sequential(nn.Sequential(pair.conv), nn.Identity(), nn.Sequential(pair.norm))

@@ -223,3 +223,16 @@ def test_the_search_finds_the_kth_score_in_few_reads(power, levels, share, seed)
         found = 0 if search.is_zero else np.sort(inside)[above - k]
         assert found == np.sort(scores)[-k]
         search.remember(found)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")
+@pytest.mark.parametrize("wrap", [nn.utils.parametrizations.weight_norm, nn.utils.weight_norm])
+def test_a_weight_under_weight_norm_stays_dense_and_finite(wrap):
+    model = nn.Sequential(wrap(nn.Linear(32, 64)), nn.ReLU(), nn.Linear(64, 50))
+    optimizer = wf.AdamW(model.parameters(), lr=0.01, sparsity=wf.Sparsity(0.98, 10))
+    for _ in range(10):
+        optimizer.zero_grad()
+        model(torch.randn(8, 32)).square().mean().backward()
+        optimizer.step()
+    assert model[0].weight.abs().min() > 0
+    assert model[2].weight.count_nonzero() == 64

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping
 from functools import cache
+from inspect import isfunction
 from typing import Any
 
 import torch
@@ -38,8 +39,12 @@ def fold_norms(usage: Mapping[nn.Module, Usage]) -> None:
 
 
 class _Tracer(fx.Tracer):
-    def __init__(self, entered: frozenset[nn.Module]) -> None:
-        super().__init__()
+    """Follows the code of `root` and of the modules in `entered`. Helper functions stay opaque."""
+
+    def __init__(self, root: nn.Module, entered: frozenset[nn.Module]) -> None:
+        scopes = (getattr(module.forward, "__globals__", {}) for module in (root, *entered))
+        helpers = (value for scope in scopes for value in scope.values() if isfunction(value))
+        super().__init__(autowrap_functions=tuple(helpers))
         self.entered = entered
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
@@ -49,7 +54,7 @@ class _Tracer(fx.Tracer):
 def _trace(root: nn.Module, entered: frozenset[nn.Module]) -> Calls:
     """Return where `root` calls each module, or nothing if that may depend on its arguments."""
     try:
-        graph = _Tracer(entered).trace(copy.copy(root))  # Tracing can set attributes.
+        graph = _Tracer(root, entered).trace(copy.copy(root))  # Tracing can set attributes.
     except Exception:  # A model's code may raise anything when it is given symbols.
         return {}
     calls: Calls = {}

@@ -47,7 +47,8 @@ class Sparsity:
 
     Args:
         level: The share of the covered weights that ends at zero. Covered are the trainable tensors
-            with two or more dimensions and over `min_size` entries. Each keeps at least one entry.
+            with two or more dimensions and over `min_size` entries, unless under `weight_norm`.
+            Each keeps at least one entry.
         total_steps: The optimizer steps in the whole run. The level is exact from the middle on.
             At 0 it holds from the first step, to go on training a model that is already sparse.
         by: `"weight"`, or the result of [`channels`][wolfling.channels]. Then `level` is the share
@@ -104,12 +105,14 @@ def serialise(groups: list[Group], model: nn.Module | None) -> None:
         for number, group in enumerate(groups)
         for name, param in zip(_names(group, number), group["params"], strict=True)
     }
+    known = named if model is None else named | dict(model.named_parameters())
     changes, texts = [], dict[int, str]()
     for group in pending:
         given = group["sparsity"]
         spared = selection.excluded(given.exclude, named, model) if given.exclude else set()
+        spared |= selection.under_weight_norm(known)
         if id(given) not in texts:
-            texts[id(given)] = _to_text(given, groups, named, model, spared)
+            texts[id(given)] = _to_text(given, groups, known, spared)
         excluded = [index for index, param in enumerate(group["params"]) if param in spared]
         changes.append({"sparsity": texts[id(given)], EXCLUDED: excluded, STEP: group.get(STEP, 0)})
         if isinstance(given.by, Channels):
@@ -122,19 +125,16 @@ def serialise(groups: list[Group], model: nn.Module | None) -> None:
             any(True for _ in covered(g)) for g in sharers
         ):
             raise ValueError(
-                "Sparsity covers nothing: no trainable tensor that is not excluded has two or more "
-                f"dimensions and over {from_text(text).min_size:,} entries. Lower its min_size."
+                "Sparsity covers nothing: no trainable tensor that is neither excluded nor under "
+                f"weight_norm has two or more dimensions and over {from_text(text).min_size:,} "
+                "entries. Lower its min_size."
             )
     for group, change in zip(pending, changes, strict=True):
         group.update(change)
 
 
 def _to_text(
-    given: Sparsity,
-    groups: list[Group],
-    named: dict[str, Tensor],
-    model: nn.Module | None,
-    spared: set[Tensor],
+    given: Sparsity, groups: list[Group], named: dict[str, Tensor], spared: set[Tensor]
 ) -> str:
     plain = {name: getattr(given, name) for name in ("level", "total_steps", "uniform", "min_size")}
     if not isinstance(given.by, Channels):
@@ -144,7 +144,6 @@ def _to_text(
         if isinstance(text, str) and "by" in (old := json.loads(text)) and old | plain == old:
             return text
     spared = spared | {param for group in others for param in group["params"] if param.ndim > 1}
-    named = named | (dict(model.named_parameters()) if model is not None else {})
     found = channel_removal.placed(given.by, groups, named, spared, given.min_size)
     if not found:
         raise ValueError(
