@@ -260,3 +260,23 @@ def test_a_sparse_gradient_gives_torchs_result_at_the_cost_of_its_rows(name, opt
     ours, allocated = train(partial(getattr(wf, name), backend=backend))
     torch.testing.assert_close(ours, train(getattr(torch.optim, name))[0])
     assert allocated < 2000 or "momentum" in options
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adagrad"])
+@pytest.mark.parametrize("shape", [(40,), (40, 3), (40, 16), (40, 7, 21)])
+def test_gradients_may_turn_from_sparse_to_dense_or_to_nothing(name, shape):
+    def train(build):
+        x = nn.Parameter(noise(shape, 0, torch.float64))
+        optimizer = build([x], lr=0.1, maximize=True)
+        for step, count in enumerate([60, 0, 5, None, "dense", 9, 9]):
+            rows = torch.arange(count if isinstance(count, int) else 4) ** 2 % 40
+            values = noise((len(rows), *shape[1:]), step, torch.float64)
+            grad = torch.sparse_coo_tensor(rows[None], values, shape, check_invariants=True)
+            x.grad = {None: None, "dense": grad.to_dense()}.get(count, grad)
+            x.data = x.data.clone()
+            optimizer.step()
+        return x, optimizer
+
+    ours, optimizer = train(getattr(wf, name))
+    torch.testing.assert_close(ours, train(getattr(torch.optim, name))[0])
+    assert optimizer.backends() == {"fused"}

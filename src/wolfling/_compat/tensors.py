@@ -92,6 +92,11 @@ def tensor_without_memory(cls: type[Tensor], like: Tensor) -> Any:
     return Tensor._make_wrapper_subclass(cls, like.shape, **options)  # type: ignore[arg-type]
 
 
+def sparse_rows(sparse: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a sparse tensor's indices and values as plain memory, without merging repeats."""
+    return sparse._indices().contiguous(), sparse._values().resolve_neg().contiguous()
+
+
 def foreach(name: str) -> Any:
     """Return torch's multi-tensor form of an operation, such as `"add_"`."""
     return getattr(torch, f"_foreach_{name}")

@@ -1,11 +1,12 @@
 """The address of every tensor of a bucket, read afresh for each step."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from typing import Any
 
 import numpy as np
 
 from wolfling.engine import strides
-from wolfling.engine.bucket import Mask, is_unchanged
+from wolfling.engine.bucket import Bucket, Mask, is_unchanged
 from wolfling.engine.cpu import watcher
 from wolfling.engine.entry import Entry, Tensors
 from wolfling.engine.layout import CHUNK, HEADER, Buffers
@@ -20,6 +21,23 @@ def buffers_of(entry: Entry, tensors: Tensors) -> Buffers:
     if COUNTER in dtypes:
         dtypes[COUNTER] = tensors.states[entry.position][COUNTER].dtype
     return tuple(dtypes.items())
+
+
+class AddressedBucket(Bucket):
+    """A bucket whose kernels find their tensors through an `AddressTable`."""
+
+    needs_weights_layout = True
+
+    def __init__(self, entries: list[Entry], key: Any) -> None:
+        super().__init__(entries, key)
+        self.table = AddressTable(entries, key[-1])
+
+    @staticmethod
+    def key(entry: Entry, tensors: Tensors) -> Hashable:
+        return Bucket.key(entry, tensors), buffers_of(entry, tensors)
+
+    def bind(self, tensors: Tensors) -> list[Entry]:
+        return self.table.bind(tensors)
 
 
 class AddressTable:

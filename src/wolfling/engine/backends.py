@@ -25,10 +25,11 @@ def _allowed(backend: str) -> list[type[Bucket]]:
     if backend == "torch" or not jit.available():
         return [RowsBucket, BatchedBucket, EagerBucket]
     from wolfling.engine.cpu.bucket import FusedBucket
+    from wolfling.engine.cpu.rows import FusedRowsBucket
     from wolfling.engine.gpu.bucket import TritonBucket
 
     compiled = [TritonBucket, FusedBucket] if backend == "triton" else [FusedBucket]
-    return [RowsBucket, *compiled, BatchedBucket, EagerBucket]
+    return [FusedRowsBucket, RowsBucket, *compiled, BatchedBucket, EagerBucket]
 
 
 def lies_alike(param: Tensor, grad: Tensor) -> bool:

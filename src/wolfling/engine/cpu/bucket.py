@@ -1,48 +1,39 @@
 """The fused back end: compiled CPU kernels, one call for all the tensors of a bucket."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 import torch
 
-from wolfling.engine.addresses import AddressTable, buffers_of
-from wolfling.engine.bucket import Answers, Arguments, Bucket, Mask, is_plain
+from wolfling.engine.addresses import AddressedBucket
+from wolfling.engine.bucket import Answers, Arguments, Mask, is_plain
 from wolfling.engine.cpu.kernel import compile_program
 from wolfling.engine.cpu.launch import Launch
+from wolfling.engine.cpu.worker import Worker
 from wolfling.engine.entry import Entry, Tensors
 from wolfling.jit import compiler
 from wolfling.methods.base import Stage
 
 
-class FusedBucket(Bucket):
+class FusedBucket(AddressedBucket):
     """Takes dense CPU tensors."""
 
     name = "fused"
-    needs_weights_layout = True
 
     def __init__(self, entries: list[Entry], key: Any) -> None:
         super().__init__(entries, key)
-        self.table = AddressTable(entries, key[-1])
         self.launches: dict[Stage, Launch] = {}
         for program in entries[0].step.likely_programs:  # Now, so that no schedule stalls at lr=0.
-            compile_program(program, self.table.buffers, True)
+            compile_program(program, self.table.buffers, Worker)
 
     @staticmethod
     def takes(entry: Entry, tensors: Tensors) -> bool:
         return (
             (entry.step.is_separable or not entry.is_sharded)
             and (entry.step.dtype != torch.float16 or compiler.converts_float16())
-            and entry.param.device.type == ("cpu")
+            and entry.param.is_cpu
             and is_plain(entry, tensors)
         )
-
-    @staticmethod
-    def key(entry: Entry, tensors: Tensors) -> Hashable:
-        return Bucket.key(entry, tensors), buffers_of(entry, tensors)
-
-    def bind(self, tensors: Tensors) -> list[Entry]:
-        return self.table.bind(tensors)
 
     def run(
         self, stage: Stage, tensors: Tensors, among: Mask | None, arguments: Arguments

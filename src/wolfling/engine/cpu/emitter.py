@@ -46,10 +46,14 @@ class Job(IntEnum):
     PARTIALS = 3
     CHOSEN = 4  # A byte for each tensor: whether it takes part.
     FINDS = 5  # For `ops.collect`: an int64 count, then three float64 for each find.
-    FIRST = 6  # The tensors from this one
-    LAST = 7  # to before this one.
-    GRAIN = 8  # `threads.grain`
-    CAPACITY = 9  # The finds that there is room for.
+    ROWS = 6  # For a sparse gradient: the rows that it lists,
+    VALUES = 7  # and their values.
+    FIRST = 8  # The tensors from this one
+    LAST = 9  # to before this one.
+    GRAIN = 10  # `threads.grain`
+    CAPACITY = 11  # The finds that there is room for.
+    ROW_COUNT = 12
+    WIDTH = 13  # The entries in a row.
 
 
 class Emitter(Arithmetic):

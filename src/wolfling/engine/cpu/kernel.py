@@ -22,11 +22,11 @@ from wolfling.ops.table import Barrier, Leaf, Part, Primitive
 
 
 class Kernel:
-    """A program's compiled passes. Without `loops`, they only work out the scalars."""
+    """A program's compiled passes. Without a `worker`, they only work out the scalars."""
 
-    def __init__(self, program: Program, buffers: Buffers, loops: bool) -> None:
+    def __init__(self, program: Program, buffers: Buffers, worker: type[Worker] | None) -> None:
         self.layout = Layout(program, buffers)
-        self._compiled = compiler.Compiled(write_module(self.layout, loops))
+        self._compiled = compiler.Compiled(write_module(self.layout, worker))
         self.functions = [
             self._compiled.function(f"pass{number}", ctypes.c_void_p)
             for number in range(len(self.layout.passes))
@@ -36,11 +36,11 @@ class Kernel:
 compile_program = lru_cache(maxsize=256)(Kernel)
 
 
-def write_module(layout: Layout, loops: bool = True) -> ir.Module:
+def write_module(layout: Layout, worker: type[Worker] | None = Worker) -> ir.Module:
     module = ir.Module()
     for number, sweep in enumerate(layout.passes):
-        worker = Worker(module, layout, number).function if loops and sweep.has_loop else None
-        _Prologue(module, layout, number, worker)
+        loops = worker(module, layout, number) if worker and sweep.has_loop else None
+        _Prologue(module, layout, number, loops)
     return module
 
 
@@ -48,7 +48,7 @@ class _Prologue(Emitter):
     """`pass(job)`: each tensor's scalars, then the workers."""
 
     def __init__(
-        self, module: ir.Module, layout: Layout, number: int, worker: ir.Function | None
+        self, module: ir.Module, layout: Layout, number: int, worker: Worker | None
     ) -> None:
         super().__init__(module, f"pass{number}", layout)
         total = self.variable(I64)
@@ -65,7 +65,8 @@ class _Prologue(Emitter):
             with self.if_then(is_chosen):
                 self.emit_scalars(number)
         if worker:
-            self.share_out(worker, self.get(total, I64), self.words[Job.GRAIN], self.job)
+            grain = I64(0) if worker.is_serial else self.words[Job.GRAIN]
+            self.share_out(worker.function, self.get(total, I64), grain, self.job)
         self.ret_void()
 
     def emit_scalars(self, number: int) -> None:

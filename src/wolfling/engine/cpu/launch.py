@@ -13,6 +13,7 @@ from wolfling.engine.bucket import Answers, Arguments, Mask
 from wolfling.engine.cpu.calls import Calls
 from wolfling.engine.cpu.emitter import Job
 from wolfling.engine.cpu.kernel import compile_program
+from wolfling.engine.cpu.worker import Worker
 from wolfling.engine.entry import Tensors
 from wolfling.jit import threads
 from wolfling.methods.base import Stage
@@ -31,10 +32,12 @@ class Launch:
         scalars: Each tensor's row of `Layout.scalars`.
     """
 
-    def __init__(self, stage: Stage, table: AddressTable, loops: bool = True) -> None:
+    def __init__(
+        self, stage: Stage, table: AddressTable, worker: type[Worker] | None = Worker
+    ) -> None:
         self.table, self.entries = table, table.entries
         self.programs = [entry.step.programs[stage] for entry in self.entries]
-        self.kernel = compile_program(self.programs[0], table.buffers, loops)
+        self.kernel = compile_program(self.programs[0], table.buffers, worker)
         self.layout = layout = self.kernel.layout
         self.positions = np.array([entry.position for entry in self.entries], np.int64)
         self.scalars = np.zeros((len(self.entries), len(layout.scalars)))

@@ -23,6 +23,9 @@ Known = dict[Node, Register]
 class Worker(Emitter):
     """`work(begin, end, job)`: every chunk that starts in a range of the entries."""
 
+    is_serial = False
+    prefetches = True
+
     def __init__(self, module: ir.Module, layout: Layout, number: int) -> None:
         super().__init__(module, f"work{number}", layout, I64, I64)
         self.sweep, self.body = layout.passes[number], layout.loops[number]
@@ -171,7 +174,8 @@ class Worker(Emitter):
             if node.op is not Leaf.LOAD:
                 return self.scalars.get(node)
             address, element = self.addresses[node.data], self.element(node.data)
-            self.prefetch(self.at(address, element, self.add(index, I64(_AHEAD))))
+            if self.prefetches:
+                self.prefetch(self.at(address, element, self.add(index, I64(_AHEAD))))
             return self.get(address, vector(element), index, mask)
 
         return self.evaluate(node, Extent.FIELD, known, fetch)

@@ -7,15 +7,14 @@ them, and one copy from pinned memory takes those and the addresses to the devic
 import linecache
 import os
 import zlib
-from collections.abc import Hashable
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 
-from wolfling.engine.addresses import AddressTable, buffers_of
-from wolfling.engine.bucket import Answers, Arguments, Bucket, Mask, is_plain
+from wolfling.engine.addresses import AddressedBucket
+from wolfling.engine.bucket import Answers, Arguments, Mask, is_plain
 from wolfling.engine.cpu.launch import Launch
 from wolfling.engine.entry import Entry, Tensors
 from wolfling.engine.gpu.source import write_source
@@ -27,15 +26,14 @@ from wolfling.methods.base import Stage
 OPTIONS = {"num_warps": 8, "enable_fp_fusion": True, "sanitize_overflow": False}
 
 
-class TritonBucket(Bucket):
+class TritonBucket(AddressedBucket):
     """Takes dense CUDA tensors whose update is separable. Stages that reduce run in torch."""
 
     name = "triton"
-    needs_weights_layout = True
 
     def __init__(self, entries: list[Entry], key: Any) -> None:
         super().__init__(entries, key)
-        self.table, self.device = AddressTable(entries, key[-1]), entries[0].param.device
+        self.device = entries[0].param.device
         self.owners = self.upload(np.arange(len(entries), dtype=np.int64).repeat(self.table.chunks))
         self.prologues: dict[Stage, Launch] = {}
         self.in_torch = BatchedBucket(entries, key)
@@ -50,20 +48,13 @@ class TritonBucket(Bucket):
             and is_plain(entry, tensors)
         )
 
-    @staticmethod
-    def key(entry: Entry, tensors: Tensors) -> Hashable:
-        return Bucket.key(entry, tensors), buffers_of(entry, tensors)
-
-    def bind(self, tensors: Tensors) -> list[Entry]:
-        return self.table.bind(tensors)
-
     def run(
         self, stage: Stage, tensors: Tensors, among: Mask | None, arguments: Arguments
     ) -> Answers:
         if self.entries[0].step.programs[stage].has_barriers:
             return self.in_torch.run(stage, tensors, among, arguments)
         if stage not in self.prologues:
-            self.prologues[stage] = Launch(stage, self.table, loops=False)
+            self.prologues[stage] = Launch(stage, self.table, worker=None)
         prologue, table = self.prologues[stage], self.table.words
         for turn in self.table.turns(among):
             prologue.run(tensors, turn, arguments)

@@ -37,7 +37,7 @@ class RowsBucket(EagerBucket):
 
     def run_one(self, entry: Entry, stage: Stage, tensors: Tensors, arguments: Arguments) -> dict:
         program, grad = entry.step.programs[stage], tensors.grads[entry.position]
-        if (factor := _factor_on_gradient(program)) is not None:  # Rows may repeat here.
+        if (factor := factor_on_gradient(program)) is not None:  # Rows may repeat here.
             scalars = Scalars(stage, [entry], [], arguments)
             entry.param.add_(grad, alpha=float(scalars[program.nodes[factor]]))
             return {}
@@ -77,7 +77,7 @@ def _ignores_zeros(program: Program) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _factor_on_gradient(program: Program) -> int | None:
+def factor_on_gradient(program: Program) -> int | None:
     """If all that a program does is `weight += factor·grad`, return the factor's place."""
     calls = foreach.calls_of(program) or []
     if len(calls) != 1 or calls[0].name != "add_scaled" or set(program.slots) != {"weight", "grad"}:
