@@ -102,5 +102,10 @@ def foreach(name: str) -> Any:
     return getattr(torch, f"_foreach_{name}")
 
 
+def copies(tensor: Tensor, count: int) -> list[Tensor]:
+    """Clone a tensor many times in one call."""
+    return list(foreach("mul")([tensor] * count, [tensor.new_ones(())] * count))
+
+
 def is_flattened_by_fsdp(param: Tensor) -> bool:
     return bool(getattr(param, "_fsdp_flattened", False))

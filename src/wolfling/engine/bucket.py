@@ -11,7 +11,7 @@ from torch import Tensor
 
 from wolfling._compat.tensors import has_own_memory, is_plain_memory
 from wolfling.engine import shards, stored, strides
-from wolfling.engine.entry import Entry, Tensors, is_freed
+from wolfling.engine.entry import Entry, Tensors, has_freed_memory
 from wolfling.methods.base import Stage
 
 Mask: TypeAlias = NDArray[np.bool_]
@@ -99,25 +99,25 @@ def is_unchanged(entry: Entry, tensors: Tensors) -> bool:
     if state is None:
         return False
     step = entry.step
-    forms = [
-        form_of(entry.param),
-        *(form_of(state.get(name)) for name in (*step.buffers, *step.marks)),
-    ]
+    held = [entry.param, *(state.get(name) for name in (*step.buffers, *step.marks))]
+    forms = list(map(form_of, held))
     if entry.fingerprint is None:
         entry.fingerprint = forms, form_of(grad)
     return (
         forms == entry.fingerprint[0]
         and (grad is None or form_of(grad) == entry.fingerprint[1])
+        and not has_freed_memory(grad, *held)
         and not any(stored.has_left_its_scales(state, name) for name in step.codes)
     )
 
 
 def form_of(value: Any) -> Any:
-    """Return all about a tensor that its checks and its back end depend on."""
+    """Return all about a tensor, except its memory, that its checks and back end depend on."""
     if not isinstance(value, Tensor):
         return value
-    part = shards.local(value)
-    form = type(part), part.dtype, part.shape, part.device, part is value or shards.placement(value)
-    if part.layout != torch.strided:
-        return form, part.layout, part.dense_dim()
-    return form, part.stride(), part.is_conj(), part.is_neg(), is_freed(part)
+    if shards.is_sharded(value):
+        return shards.placement(value), form_of(shards.local(value))
+    form = type(value), value.dtype, value.shape, value.device
+    if value.layout is not torch.strided:
+        return *form, value.layout, value.dense_dim()
+    return *form, value.stride(), value.is_conj(), value.is_neg()

@@ -1,7 +1,7 @@
 """One parameter's part in a plan, and the checks on it."""
 
 from array import array
-from collections.abc import Container
+from collections.abc import Container, Iterator, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -118,14 +118,24 @@ class Entry:
             raise RefusedError(self.param, str(error)) from None
         self.trust(held)
 
-    def twin(self, position: int, tensors: Tensors, held: Stored) -> "Entry":
-        """Return the entry of a tensor of this one's form, with a copy of its fresh state."""
-        twin, own = object.__new__(Entry), tensors.states[self.position]
-        vars(twin).update(vars(self), position=position, param=tensors.params[position])
-        held.update({name: x.clone() if isinstance(x, Tensor) else x for name, x in own.items()})
-        for name in self.step.codes:
-            stored.pair(held, name)
-        return twin
+    def twins(
+        self, positions: list[int], tensors: Tensors, state: MutableMapping[Tensor, Stored]
+    ) -> Iterator["Entry"]:
+        """Yield the entries of new tensors of this one's form, with copies of its fresh state."""
+        own, count = tensors.states[self.position], len(positions)
+        columns = (
+            private.copies(x, count) if isinstance(x, Tensor) else [x] * count for x in own.values()
+        )
+        for position, *values in zip(positions, *columns, strict=True):
+            twin, param = object.__new__(Entry), tensors.params[position]
+            twin.position, twin.param, twin.fingerprint = position, param, None
+            twin.settings, twin.step, twin.marks = self.settings, self.step, self.marks
+            twin.is_sharded, twin.count = self.is_sharded, self.count
+            held = tensors.states[position] = state[param]
+            held.update(zip(own, values, strict=True))
+            for name in self.step.codes:
+                stored.pair(held, name)
+            yield twin
 
     def trust(self, held: Stored) -> None:
         """Have the back end note afresh what form the tensors are in."""
@@ -178,12 +188,16 @@ def _check_parameter(param: Tensor, spec: StepSpec, is_sharded: bool) -> None:
 
 
 def _check_memory(*values: object) -> None:
-    if any(map(is_freed, map(shards.local, values))):
+    if has_freed_memory(*values):
         raise ValueError("its memory, or that of its gradient or state, has been freed")
 
 
-def is_freed(value: Any) -> bool:
-    """Tell whether a tensor's storage has been resized to less than it needs."""
+def has_freed_memory(*values: object) -> bool:
+    """Tell whether any tensor's storage has been resized to less than it needs."""
+    return any(map(_is_freed, map(shards.local, values)))
+
+
+def _is_freed(value: Any) -> bool:
     if not (isinstance(value, Tensor) and private.has_own_memory(value) and value.numel()):
         return False
     needed = int(value.storage_offset()) + strides.extent(value.shape, value.stride())

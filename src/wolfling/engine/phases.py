@@ -78,7 +78,8 @@ class Stepper:
 
         def mask(holds: Callable[[Entry], bool]) -> Mask:
             marks = np.zeros(len(plan.params), np.bool_)
-            marks[[position for position, entry in plan.entries.items() if holds(entry)]] = True
+            for bucket in plan.buckets.values():  # Its entries have the same programs.
+                marks[bucket.positions] = holds(bucket.entries[0])
             return marks
 
         has_budget = any(group.has_budget for group in plan.groups)

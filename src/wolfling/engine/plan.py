@@ -5,7 +5,7 @@ One that is not is checked again by itself, and a gradient may come and go at no
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, MutableMapping
+from collections.abc import Hashable, Iterable, Mapping, MutableMapping
 from itertools import chain
 from operator import attrgetter, is_
 from typing import Any
@@ -43,7 +43,7 @@ class Plan:
         self.unfitted: dict[int, Entry] = {}
         self.buckets: dict[Hashable, Bucket] = {}
         self.version, self._steps = 0, 0
-        self._owners: list[tuple[Settings, int]] = []
+        self._owners: list[tuple[Settings, bool]] = []  # Each tensor's group, and if it is exempt.
         self._keys: dict[int, Any] = {}
         self._waiting: set[int] = set()
         self._staged: set[int] = set()
@@ -60,7 +60,10 @@ class Plan:
     def regroup(self, groups: list[Settings], lists: list[list[Tensor]]) -> None:
         """Take other groups, keeping the entries whose position and settings are the same."""
         params, sizes = list(chain.from_iterable(lists)), list(map(len, lists))
-        owners = [(g, i) for g, size in zip(groups, sizes, strict=True) for i in range(size)]
+        owners = []
+        for group, size in zip(groups, sizes, strict=True):
+            kinds = (group, False), (group, True)
+            owners += [kinds[index in group.exempt] for index in range(size)]
         kept = {
             p: entry
             for p, entry in self.entries.items()
@@ -132,9 +135,9 @@ class Plan:
         self._rebuild({self._keys[entry.position] for entry in entries}, tensors)
 
     def _spec(self, position: int) -> StepSpec:
-        settings, index = self._owners[position]
+        settings, is_exempt = self._owners[position]
         spec = settings.spec.for_tensor(strides.real(self.params[position]))
-        return spec.free if index in settings.exempt else spec
+        return spec.free if is_exempt else spec
 
     def _is_stepped(self, position: int, tensors: Tensors) -> bool:
         if tensors.grads[position] is not None:
@@ -152,27 +155,30 @@ class Plan:
         stepped, changed = [p for p in positions if self._is_stepped(p, tensors)], set(positions)
         self._waiting = (self._waiting | changed).difference(stepped)
         keys = self._keep({p: entry for p, entry in self.entries.items() if p not in changed})
-        fresh: dict[Hashable, int] = {}  # One check serves all new tensors of one form.
         with torch.inference_mode(False), torch.no_grad():
-            for position in stepped:
-                param, grad = tensors.params[position], tensors.grads[position]
-                settings, spec = self._owners[position][0], self._spec(position)
-                form = settings, id(spec), form_of(param), form_of(grad)
-                if tensors.states[position] or (first := fresh.get(form)) is None:
-                    is_fresh = not tensors.states[position]
-                    entry = self._admit(Entry(position, tensors, settings, spec), tensors, state)
-                    if is_fresh and position not in self._staged and entry.can_have_twins:
-                        fresh[form] = position
+            for first, *others in self._alike(stepped, tensors):
+                entry = self._admit(first, tensors, state)
+                if others and first not in self._staged and entry.can_have_twins:
+                    entries = list(entry.twins(others, tensors, state))
+                    self._keys |= dict.fromkeys(others, self._keys[first])
                 else:
-                    held = tensors.states[position] = state[param]
-                    entry = self.entries[first].twin(position, tensors, held)
-                    self._keys[position] = self._keys[first]
-                self.entries[position] = entry
-                if spec.method.needs_fit(tensors.states[position], entry.step.dtype):
-                    self.unfitted[position] = entry
+                    entries = [self._admit(position, tensors, state) for position in others]
+                found = dict(zip((first, *others), (entry, *entries), strict=True))
+                self.entries |= found
+                if entry.step.spec.method.needs_fit(tensors.states[first], entry.step.dtype):
+                    self.unfitted |= found
         self._rebuild(keys.union(map(self._keys.get, stepped)), tensors)
 
-    def _admit(self, entry: Entry, tensors: Tensors, state: MutableMapping[Tensor, Any]) -> Entry:
+    def _alike(self, positions: list[int], tensors: Tensors) -> Iterable[list[int]]:
+        """Gather the new tensors of each form, which one check can serve."""
+        lists: dict[Hashable, list[int]] = defaultdict(list)
+        for p in positions:
+            forms = form_of(tensors.params[p]), form_of(tensors.grads[p])
+            lists[p if tensors.states[p] else (self._owners[p], forms)].append(p)
+        return lists.values()
+
+    def _admit(self, position: int, tensors: Tensors, state: MutableMapping[Tensor, Any]) -> Entry:
+        entry = Entry(position, tensors, self._owners[position][0], self._spec(position))
         held = tensors.states[entry.position] = state[entry.param]
         entry.conform(held)
         backend = backends.choose(entry, tensors)
@@ -192,8 +198,8 @@ class Plan:
 
     def _rebuild(self, keys: set[Any], tensors: Tensors | None = None) -> None:
         members = defaultdict(list)
-        for position, key in sorted(self._keys.items()):
-            if key in keys:
+        for position in sorted(self._keys):
+            if (key := self._keys[position]) in keys:
                 members[key].append(self.entries[position])
         self.version, self._sharded = self.version + 1, None
         for key in keys:
@@ -201,7 +207,9 @@ class Plan:
         for key, entries in members.items():
             self.buckets[key] = bucket = key[0](entries, key[1])
             if tensors and (moved := bucket.bind(tensors)):
-                raise RefusedError(moved[0].param, "another thread changed it during the step")
+                first = moved[0]
+                Entry(first.position, tensors, first.settings, first.step.spec)  # Names any fault.
+                raise RefusedError(first.param, "another thread changed it during the step")
 
     def _stage_gradient(self, entry: Entry, tensors: Tensors) -> bool:
         """Copy a gradient unless it is plain memory in the weights' layout, and tell which."""
