@@ -43,30 +43,31 @@ class Format:
     scale: Callable[[Value], Value] | None = None
 
     def store(
-        self, value: Value, index: Value, seed: Value, block_peak: Callable[[Value], Value]
+        self, value: Value, noise: Value, block_peak: Callable[[Value], Value]
     ) -> tuple[Value, Value | None]:
         """Return the codes of some values, and the scale of each one's block if there is one.
 
         Args:
-            index: Each value's place in memory.
-            seed: A whole number that differs from step to step.
-            block_peak: Gives each block's largest number, leaving out NaN.
+            noise: From `rounding_noise`.
+            block_peak: Gives each block's largest finite number.
         """
-        noise = _noise(index, to_count(seed))
         if not self.scale:
             return self.encode(value, noise), None
-        magnitude = abs(single(value))
-        scale = self.scale(block_peak(magnitude + 0.0 * magnitude))  # NaN where it is infinite.
+        scale = self.scale(block_peak(single(value) if self is _SQUARE else abs(single(value))))
         return self.encode(value, noise, scale), scale
 
 
-def _noise(index: Value, step: Value) -> Value:
+def rounding_noise(index: Value, seed: Value) -> Value:
     """Rounding bits from counters alone, so that replicas and thread counts agree.
 
     The golden-ratio stride spreads them evenly over a tensor. The offset is a hash (MurmurHash3's
     finaliser), which makes each entry's noise uniform and independent from step to step.
+
+    Args:
+        index: Each value's place in memory.
+        seed: A whole number that differs from step to step.
     """
-    key = step * _GOLDEN
+    key = to_count(seed) * _GOLDEN
     for shift, multiplier in ((16, -0x7A143595), (13, -0x3D4D51CB)):
         key = (key ^ _top(key, 32 - shift)) * multiplier
     return index * _GOLDEN + (key ^ _top(key, 16))

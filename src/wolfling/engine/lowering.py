@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from wolfling.engine.formats import scales_of
+from wolfling.engine.formats import rounding_noise, scales_of
 from wolfling.engine.passes import Pass
 from wolfling.engine.program import Program
 from wolfling.ops.graph import Extent, Node, in_order
@@ -54,7 +54,9 @@ class Loop:
 
 def lower(program: Program, sweep: Pass) -> Loop:
     decoded = {node: _decoded(program, buffer) for node, buffer in sweep.loads.items()}
-    stores = [_store(program, buffer, value, sweep) for buffer, value in sweep.stores.items()]
+    index, seed = Node(Leaf.INDEX, kind=INT, extent=Extent.FIELD), program.rounding_seed
+    noise = rounding_noise(Traced(index), Traced(seed)) if seed else None
+    stores = [_store(program, name, value, sweep, noise) for name, value in sweep.stores.items()]
     added = in_order([*decoded.values(), *(store.code for store in stores)], known=program.places)
     uses = Counter(arg for node in (*program.nodes, *added) for arg in set(node.args))
     uses.update(node for _, node in program.assignments)
@@ -70,7 +72,7 @@ def _decoded(program: Program, buffer: str) -> Node:
     return rounded.decode(*map(Traced, loads)).node if rounded else loads[0]
 
 
-def _store(program: Program, buffer: str, value: Node, sweep: Pass) -> Store:
+def _store(program: Program, buffer: str, value: Node, sweep: Pass, noise: Traced | None) -> Store:
     before, slot = None, program.slots.get(buffer)
     if slot and slot.skip_if_unchanged and program.is_separable:
         before = next((node for node, held in sweep.loads.items() if held == buffer), None)
@@ -82,9 +84,7 @@ def _store(program: Program, buffer: str, value: Node, sweep: Pass) -> Store:
         peaks.append(Node(Part.BLOCK_PEAK, (x.node,), extent=Extent.BLOCK))
         return Traced(peaks[0])
 
-    assert program.rounding_seed
-    index = Traced(Node(Leaf.INDEX, kind=INT, extent=Extent.FIELD))
-    code, scale = rounded.store(Traced(value), index, Traced(program.rounding_seed), block_peak)
+    code, scale = rounded.store(Traced(value), noise, block_peak)
     if scale is None:
         return Store(buffer, value, code.node, None, None, before)
     return Store(buffer, value, code.node, scale.node, peaks[0], before)

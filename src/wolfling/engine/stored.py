@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 from torch.utils.weak import WeakIdKeyDictionary
 
 from wolfling._compat import tensors as private
-from wolfling.engine.formats import BLOCK, Format, format_of, scales_of
+from wolfling.engine.formats import BLOCK, Format, format_of, rounding_noise, scales_of
 from wolfling.engine.strides import memory_order, permuted, real, unflatten
 from wolfling.engine.traced_step import BLOCK_ORDER
 
@@ -46,10 +46,11 @@ def write(state: Stored, name: str, value: Tensor, rounded: Format | None, seed:
     index = torch.arange(count, dtype=torch.int32, device=target.device)
 
     def block_peak(x: Tensor) -> Tensor:
-        peaks = pad(x.nan_to_num(0), (0, -count % BLOCK)).view(-1, BLOCK).amax(1)
+        peaks = pad(x.nan_to_num(0, 0, 0), (0, -count % BLOCK)).view(-1, BLOCK).amax(1)
         return peaks.repeat_interleave(BLOCK)[:count]
 
-    codes, scales = rounded.store(value, index, torch.tensor(int(seed), device="cpu"), block_peak)
+    noise = rounding_noise(index, torch.tensor(int(seed), device="cpu"))
+    codes, scales = rounded.store(value, noise, block_peak)
     target.view(rounded.code_dtype).copy_(unflatten(codes, target, order))
     if scales is not None:
         state[scales_of(name)].copy_(scales[::BLOCK])

@@ -166,4 +166,4 @@ class Part(Enum):
     """An operation that only the tracer writes."""
 
     ITEM = "one of the numbers that a barrier gives"
-    BLOCK_PEAK = "the largest number in each block, leaving out NaN"
+    BLOCK_PEAK = "the largest finite number in each block"

@@ -1,5 +1,6 @@
 """The loops of one pass: over tensors, chunks, blocks and vectors."""
 
+import math
 from functools import partial
 
 from llvmlite import ir
@@ -40,6 +41,10 @@ class Worker(Emitter):
         }
         # Whether this block has changed each of those whose store may be skipped.
         self.changed = {store: self.variable(I1) for store in self.waiting if store.before}
+        # Encoding is integer work, beside which the weights' roots and divisions cost little. So
+        # the other stores wait for it too, unless the first loop would then repeat their work.
+        can_wait = self.waiting and not (self.changed or self.sweep.reductions)
+        self.late = [store for store in self.body.stores if can_wait and not store.scale]
         outputs = [store.value for store in self.body.stores]
         outputs += [arg for node in self.sweep.reductions for arg in node.args]
         self.early = {
@@ -102,38 +107,70 @@ class Worker(Emitter):
             self.each_vector(self.block_start, stop, partial(self.emit_early, node, scales))
             self.ready[node] = memory
         self.each_vector(self.block_start, stop, partial(self.emit_entries, scales))
-        self.emit_codes([store for store in self.waiting if store not in self.changed], block, stop)
+        always = [store for store in self.waiting if store not in self.changed]
+        self.emit_codes(always, block, stop, self.late, scales)
         for store, flag in self.changed.items():
             with self.if_then(self.get(flag, I1)):
-                self.emit_codes([store], block, stop)
+                self.emit_codes([store], block, stop, [], {})
 
-    def emit_codes(self, stores: list[Store], block: Register, stop: Register) -> None:
-        """Scale and store the block that is waiting for each of these."""
-        scales: Known = {}
+    def emit_codes(
+        self, stores: list[Store], block: Register, stop: Register, late: list[Store], old: Known
+    ) -> None:
+        """Scale and store the block that is waiting for each of `stores`, and also emit `late`."""
+        scales = dict(old)
         for store in stores:
             assert store.peak
             assert store.scale
-            peaks = self.get(self.waiting[store][1], self.real)
-            (scales[store.peak],) = self.fold(lambda a, b: [self.maximum(*a, *b)], [peaks])
+            scales[store.peak] = self.finite_peak(store, stop)
             scale = self.evaluate(store.scale, Extent.BLOCK, scales, lambda node: None)
             self.put(self.convert(scale, F32), self.addresses[scales_of(store.buffer)], block)
 
         def encode(index: Register, mask: Register) -> None:
+            known = scales | self.waiting_values(index)
+            self.emit_stores(late, known, index, mask)
             for store in stores:
-                value = self.get(
-                    self.waiting[store][0], self.real, self.sub(index, self.block_start)
-                )
-                code = self.field(store.code, scales | {store.value: value}, index, mask)
-                self.write(store, code, index, mask)
+                self.write(store, self.field(store.code, known, index, mask), index, mask)
 
         self.each_vector(self.block_start, stop, encode)
+
+    def finite_peak(self, store: Store, stop: Register) -> Register:
+        """Return a waiting block's peak. Only if that is infinite is the block read again."""
+        peaks, result = self.waiting[store][1], self.variable(self.real.element)
+
+        def finish() -> None:
+            (peak,) = self.fold(lambda a, b: [self.maximum(*a, *b)], [self.get(peaks, self.real)])
+            self.put(peak, result)
+
+        def revisit(index: Register, mask: Register) -> None:
+            self.raise_peak(store, self.waiting_values(index), index, mask, only_finite=True)
+
+        finish()
+        with self.if_then(self.compare("==", self.get(result, self.real.element), math.inf), False):
+            self.put(self.real(None), peaks)
+            self.each_vector(self.block_start, stop, revisit)
+            finish()
+        return self.get(result, self.real.element)
+
+    def raise_peak(
+        self, store: Store, known: Known, index: Register, mask: Register, only_finite: bool
+    ) -> None:
+        assert store.peak
+        size, peaks = self.field(store.peak.args[0], known, index, mask), self.waiting[store][1]
+        size = size if mask is None else self.where(mask, size, 0)
+        size = self.where(self.compare("<", size, math.inf), size, 0) if only_finite else size
+        self.put(self.maximum(self.get(peaks, self.real), size), peaks)
+
+    def waiting_values(self, index: Register) -> Known:
+        place = self.sub(index, self.block_start)
+        return {s.value: self.get(held, self.real, place) for s, (held, _) in self.waiting.items()}
 
     def emit_early(self, node: Node, scales: Known, index: Register, mask: Register) -> None:
         value = self.field(node, dict(scales), index, mask)
         self.put(value, self.early[node], self.sub(index, self.block_start))
 
     def emit_entries(self, scales: Known, index: Register, mask: Register) -> None:
-        field = partial(self.field, known=dict(scales), index=index, mask=mask)
+        known = dict(scales)
+        field = partial(self.field, known=known, index=index, mask=mask)
         for node in self.sweep.reductions:
             if node in self.finds:
                 found = field(node.args[0])
@@ -141,9 +178,15 @@ class Worker(Emitter):
                 self.finds[node].add(found, field(node.args[1]), index)
             else:
                 self.totals[node].add([field(arg) for arg in node.args], mask)
+        self.emit_stores([s for s in self.body.stores if s not in self.late], known, index, mask)
+
+    def emit_stores(
+        self, stores: list[Store], known: Known, index: Register, mask: Register
+    ) -> None:
+        field = partial(self.field, known=known, index=index, mask=mask)
         # Every load comes before any store, since a buffer may be both read and written.
-        values = {store: field(store.value) for store in self.body.stores}
-        before = {store: field(store.before) for store in self.body.stores if store.before}
+        values = {store: field(store.value) for store in stores}
+        before = {store: field(store.before) for store in stores if store.before}
         for store, value in values.items():
             differs = I1(1)
             if store in before:
@@ -151,11 +194,8 @@ class Worker(Emitter):
             if store in self.changed:
                 self.put(self.or_(self.get(self.changed[store], I1), differs), self.changed[store])
             if store.peak:
-                held, peak = self.waiting[store]
-                self.put(value, held, self.sub(index, self.block_start))
-                size = field(store.peak.args[0])
-                size = size if mask is None else self.where(mask, size, 0)
-                self.put(self.maximum(self.get(peak, self.real), size), peak)
+                self.put(value, self.waiting[store][0], self.sub(index, self.block_start))
+                self.raise_peak(store, known, index, mask, only_finite=False)
             else:
                 with self.if_then(differs):
                     code = self.field(store.code, {store.value: value}, index, mask)

@@ -141,6 +141,7 @@ class _Writer:
             return f"tl.load({self.scales(node.data)}, begun, 1)"
         args = [self.evaluate(arg) for arg in node.args]
         if node.op is Part.BLOCK_PEAK:
-            return f"tl.max(tl.where(inside & ({args[0]} > 0), {args[0]}, 0), 1)[:, None]"
+            counts = f"inside & ({args[0]} > 0) & ({args[0]} < float('inf'))"
+            return f"tl.max(tl.where({counts}, {args[0]}, 0), 1)[:, None]"
         assert isinstance(node.op, Primitive), f"failed to render {node.op}"
         return node.op.triton.format(*args)

@@ -95,7 +95,7 @@ class Flat:
             return flat.to(dtype)
         args = [values[arg] for arg in node.args]
         if node.op is Part.BLOCK_PEAK:
-            return torch.where(self.inside & (args[0] > 0), args[0], 0).amax(1, keepdim=True)
+            return torch.where(self.inside, args[0].nan_to_num(0, 0, 0), 0).amax(1, keepdim=True)
         return apply(node, args, self.working)
 
     def answer(self, node: Node, args: list[Any], capacity: int) -> Any:
