@@ -4,8 +4,14 @@ import pytest
 import torch
 from hypothesis import settings
 
+from wolfling import jit
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it is imported.
+
+collect_ignore = (
+    [] if jit.available() else ["jit", "engine/test_kernels.py", "engine/test_triton.py"]
+)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -1,14 +1,10 @@
 """Randomly pruned models, for the tests of sparse inference."""
 
-import pytest
 import torch
 import zoo
 
 import wolfling as wf
-from wolfling import jit
 from wolfling.inference.layers import SparseLayer
-
-needs_kernels = pytest.mark.skipif(not jit.available(), reason="Kernels cannot run here.")
 
 
 @torch.no_grad()

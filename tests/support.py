@@ -10,8 +10,13 @@ import torch
 from torch import nn
 
 import wolfling as wf
+from wolfling import jit
 from wolfling.engine.layout import Layout
 from wolfling.methods import stages
+
+FASTEST = "fused" if jit.available() else "torch"
+"""The back end that takes an ordinary CPU tensor."""
+needs_kernels = pytest.mark.skipif(not jit.available(), reason="Kernels cannot run here.")
 
 OPTIMIZERS = {
     "SGD": partial(wf.SGD, lr=1e-2, momentum=0.9),

@@ -41,8 +41,6 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
           cache: pip
-      - name: Install torch without CUDA
-        run: python -m pip install torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu
       - name: Install wolfling
         run: python -m pip install -e ".[dev]"
       - name: Remove a dependency

@@ -8,19 +8,32 @@ from functools import partial
 
 import pytest
 import torch
-from support import ELEMENTWISE, OPTIMIZERS, feed, identical, noise, parameters, python
+from support import (
+    ELEMENTWISE,
+    FASTEST,
+    OPTIMIZERS,
+    feed,
+    identical,
+    needs_kernels,
+    noise,
+    parameters,
+    python,
+)
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import wolfling as wf
+from wolfling import jit
 from wolfling.engine import plan
-from wolfling.engine.cpu import watcher
-from wolfling.engine.cpu.kernel import compile_program
 
 
 @pytest.fixture
 def compiled():
     """Empties the kernel cache, and gives the number of kernels that have been compiled since."""
+    if not jit.available():
+        pytest.skip("Kernels cannot run here.")
+    from wolfling.engine.cpu.kernel import compile_program
+
     compile_program.cache_clear()
     return lambda: compile_program.cache_info().misses
 
@@ -88,7 +101,7 @@ def test_subclasses_and_transposed_gradients_stay_fused():
 
     optimizer = wf.Adam([Tagged(*parameters((6, 5)))])
     result = feed(optimizer, 3, lambda grad: grad.T.contiguous().T)
-    assert optimizer.backends() == {"fused"}
+    assert optimizer.backends() == {FASTEST}
     identical(result, feed(wf.Adam(parameters((6, 5))), 3))
 
 
@@ -165,6 +178,7 @@ def test_an_interrupt_at_any_line_leaves_the_state_whole():
 
 
 @pytest.mark.parametrize("build", [one for one in ELEMENTWISE[::5] if "auto" in one.id])
+@needs_kernels
 def test_the_python_watcher_gives_the_native_ones_result(build, monkeypatch):
     def run():
         optimizer = build(params := parameters())
@@ -174,7 +188,7 @@ def test_the_python_watcher_gives_the_native_ones_result(build, monkeypatch):
         return feed(optimizer, 2)
 
     native = run()
-    monkeypatch.setattr(watcher, "available", lambda: False)
+    monkeypatch.setattr("wolfling.engine.cpu.watcher.available", lambda: False)
     identical(run(), native)
 
 
@@ -279,4 +293,4 @@ def test_gradients_may_turn_from_sparse_to_dense_or_to_nothing(name, shape):
 
     ours, optimizer = train(getattr(wf, name))
     torch.testing.assert_close(ours, train(getattr(torch.optim, name))[0])
-    assert optimizer.backends() == {"fused"}
+    assert optimizer.backends() == {FASTEST}

@@ -9,7 +9,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pruned import assert_same_outputs, converted, needs_kernels
+from pruned import assert_same_outputs, converted
+from support import needs_kernels
 from torch import nn
 
 from wolfling.inference import plans

@@ -7,7 +7,8 @@ import torch
 import zoo
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pruned import assert_same_outputs, converted, needs_kernels, sparse_names, thinned
+from pruned import assert_same_outputs, converted, sparse_names, thinned
+from support import needs_kernels
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 

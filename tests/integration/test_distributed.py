@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from integration import ranks
-from support import feed, identical, parameters, python
+from support import FASTEST, feed, identical, parameters, python
 from torch.distributed.fsdp._common_utils import _set_fsdp_flattened
 
 import wolfling as wf
@@ -76,7 +76,7 @@ def test_shards_are_fused_diagnosed_whole_and_refused_together(worlds):
     ranks.train(model, optimizer, range(2))
     expected = [pytest.approx(vars(one)) for one in wf.diagnose(optimizer)]
     for results in worlds[2] + worlds[3]:
-        assert results["inspected"]["backends"] == ["fused"]
+        assert results["inspected"]["backends"] == [FASTEST]
         assert results["inspected"]["diagnoses"] == expected
         assert "its gradient holds NaN" in results["inspected"]["nan"]
         assert "before the processes have averaged" in results["early"]

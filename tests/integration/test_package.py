@@ -6,7 +6,7 @@ import sys
 import zipfile
 from pathlib import Path
 
-from support import python
+from support import FASTEST, python
 
 ROOT = Path(__file__).parents[2]
 LAYERS = [
@@ -41,7 +41,7 @@ x.sum().backward()
 (optimizer := wf.FWAdaBound([x])).step()
 print(wf.__file__.startswith(sys.argv[1]), *optimizer.backends(), "wolfling.lab" in sys.modules)
 """
-    assert python(code, site, cwd=tmp_path).split() == ["True", "fused", "False"]
+    assert python(code, site, cwd=tmp_path).split() == ["True", FASTEST, "False"]
 
 
 def test_imports_point_one_way():

@@ -5,7 +5,8 @@ from functools import cache
 
 import pytest
 import torch
-from pruned import assert_same_outputs, converted, needs_kernels
+from pruned import assert_same_outputs, converted
+from support import needs_kernels
 from torch import nn
 
 pytest.importorskip("llvmlite")

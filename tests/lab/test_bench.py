@@ -5,8 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from pruned import needs_kernels
-from support import parameters
+from support import needs_kernels, parameters
 from torch import nn
 
 from wolfling import jit

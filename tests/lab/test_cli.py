@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import FASTEST
 
 from wolfling.__main__ import main
 from wolfling.lab import demo, models
@@ -39,7 +40,7 @@ def test_compare_learns_digits_on_the_fused_path(results, tmp_path):
     rows = found["tables"]["digits"]
     assert [row["optimizer"] for row in rows] == ["AdamW", "Muon", "FWAdaBound", "GSAdam"]
     assert found["tables"]["Time to the baseline's score"][0]["speed-up"] == 1
-    assert all(row["accuracy"]["mean"] > 70 and row["back end"] == "fused" for row in rows)
+    assert all(row["accuracy"]["mean"] > 70 and row["back end"] == FASTEST for row in rows)
     assert rows[2]["state (bytes)"] == pytest.approx(12 * 50_826, rel=0.01)
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import (
     ELEMENTWISE,
+    FASTEST,
     ON_SETS,
     SETS,
     STATE_DTYPES,
@@ -50,7 +51,7 @@ def test_any_layout_gives_the_contiguous_result(build):
         optimizer = build([nn.Parameter(arrange(start.detach().clone()))])
         assert_same_move(build, *feed(optimizer, 4, arrange), expected, start)
         if name != "strided" and build.keywords["backend"] == "auto":
-            assert optimizer.backends() == {"fused"}
+            assert optimizer.backends() == {FASTEST}
         assert_same_move(build, *feed(build(parameters(SHAPE)), 4, arrange), expected, start)
 
 
@@ -67,7 +68,7 @@ def test_layouts_may_change_between_steps(build):
     feed(optimizer, [2], LAYOUTS["channels_last"])
     param.data = param.data.contiguous()
     assert_same_move(build, *feed(optimizer, [3]), *feed(build(parameters(SHAPE)), 4), start)
-    assert optimizer.backends() == {"fused" if build.keywords["backend"] == "auto" else "torch"}
+    assert optimizer.backends() == {FASTEST if build.keywords["backend"] == "auto" else "torch"}
 
 
 @every_elementwise_build
@@ -200,7 +201,7 @@ def test_what_a_kernel_cannot_address_takes_the_plain_path():
         param.grad = grad
     optimizer = wf.SGD([tagged, number, meta], lr=1)
     optimizer.step()
-    assert optimizer.backends() == {"torch", "fused"}  # The conjugate gradient is copied.
+    assert optimizer.backends() == {"torch", FASTEST}  # The conjugate gradient is copied.
     identical([tagged.detach().as_subclass(torch.Tensor), number.detach()], expected)
 
 

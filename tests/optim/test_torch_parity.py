@@ -6,7 +6,7 @@ from itertools import product
 import adabound
 import pytest
 import torch
-from support import feed, parameters, params_of
+from support import FASTEST, feed, parameters, params_of
 
 import wolfling as wf
 
@@ -63,7 +63,7 @@ def test_drop_in_matches_torch(name, options, backend, float64):
     ours = getattr(wf, name)(parameters(dtype=float64), backend=backend, **options)
     theirs = getattr(torch.optim, name)(parameters(dtype=float64), foreach=False, **options)
     assert_same_run(ours, theirs)
-    assert ours.backends() == {"fused" if backend == "auto" else "torch"}
+    assert ours.backends() == {FASTEST if backend == "auto" else "torch"}
 
 
 @pytest.mark.parametrize("name", GRIDS)
