@@ -83,8 +83,8 @@ class Budget:
     def _select(self, plan: Plan, tensors: Tensors, among: Mask, pools: Pools) -> Table:
         """Return each tensor's threshold, where its kept ties end, and whether it is emptied."""
         self._searches = {p: self._searches.get(p) or Search(_total(plan, p)) for p in pools}
-        searches = [(list(pool), search) for pool, search in self._searches.items()]
-        spans, low, high = np.zeros((3, len(among)))
+        searches = [(np.array(pool), search) for pool, search in self._searches.items()]
+        spans = np.zeros(len(among))
         for pool, search in searches:
             spans[pool] = search.span
         capacity = sum(s.span * (s.total // SAMPLE_PERIOD + len(pool)) for pool, s in searches)
@@ -95,22 +95,12 @@ class Budget:
         for k, (_, search), sample in zip(pools.values(), searches, samples, strict=True):
             search.begin(k, sample[:, _SCORE])
 
-        while True:
-            for pool, search in searches:
-                low[pool], high[pool] = search.bounds()
-            capacity = sum(search.capacity for _, search in searches)
-            arguments = {"low": low, "high": high, "capacity": capacity}
-            answers = plan.run(sparse.count_scores, tensors, among, arguments)
-            above, inside = (plan.add_over_shards(answers[name]) for name in ("above", "inside"))
-            found = [s.observe(int(above[p].sum()), int(inside[p].sum())) for p, s in searches]
-            if all(found):
-                break
-
-        finds, own_starts = _gather(plan, answers["found"])
+        above, listed_near = _count(plan, tensors, searches)
+        finds, own_starts = _gather(plan, listed_near)
         thresholds, ties, is_empty = chosen = np.zeros((3, len(among)))
         for (pool, search), rows in zip(searches, _by_pool(finds, pools), strict=True):
             if not search.is_zero:
-                threshold, kept = _largest(rows, search.k - int(above[pool].sum()))
+                threshold, kept = _largest(rows, search.k - _sums(pool, above)[0])
                 search.remember(threshold)
                 thresholds[pool], is_empty[pool] = threshold, above[pool] == 0
                 is_empty[kept[:, _TENSOR].astype(np.int64)] = False
@@ -118,6 +108,32 @@ class Budget:
                 np.maximum.at(ties, tied[:, _TENSOR], tied[:, _INDEX] + 1)
         ties[:] = np.clip(ties - own_starts, 0, _SHARD - 1)
         return chosen
+
+
+def _count(
+    plan: Plan, tensors: Tensors, pending: list[tuple[NDArray[np.int64], Search]]
+) -> tuple[Table, Table]:
+    """Read each pool until its range holds its threshold. Count what is above, list what is in."""
+    (low, high, above), lists = np.zeros((3, len(plan.params))), []
+    while pending:
+        among = np.zeros(len(plan.params), np.bool_)
+        for pool, search in pending:
+            among[pool], (low[pool], high[pool]) = True, search.bounds()
+        capacity = sum(search.capacity for _, search in pending)
+        arguments = {"low": low, "high": high, "capacity": capacity}
+        answers = plan.run(sparse.count_scores, tensors, among, arguments)
+        over, inside = (plan.add_over_shards(answers[name]) for name in ("above", "inside"))
+        missed = [(p, s) for p, s in pending if not s.observe(*_sums(p, over, inside))]
+        if inside.sum() <= capacity or not missed:  # Or else a crowded pool cut the others' lists.
+            for pool, _ in (pending := missed):
+                among[pool] = False
+            above[among], found = over[among], answers["found"]
+            lists.append(found[among[found[:, _TENSOR].astype(np.int64)]] if missed else found)
+    return above, np.concatenate(lists)
+
+
+def _sums(pool: NDArray[np.int64], *counts: Table) -> list[int]:
+    return [int(sum(one[pool].tolist())) for one in counts]
 
 
 def _total(plan: Plan, positions: Iterable[int]) -> int:
@@ -139,7 +155,7 @@ def _gather(plan: Plan, finds: Table) -> tuple[Table, Table]:
 def _by_pool(finds: Table, pools: Pools) -> list[Table]:
     if len(pools) == 1:
         return [finds]
-    finds = finds[finds[:, _TENSOR].argsort()]
+    finds = finds.take(finds[:, _TENSOR].argsort(kind="stable"), axis=0)
     starts = finds[:, _TENSOR].searchsorted(np.arange(max(map(max, pools)) + 2))
     return [np.concatenate([finds[starts[p] : starts[p + 1]] for p in pool]) for pool in pools]
 

@@ -260,16 +260,9 @@ class Optimizer(torch.optim.Optimizer):
 
     def name_of(self, param: Tensor) -> str:
         """Return a parameter's name if that is known, and otherwise its position."""
-        for number, group in enumerate(self.param_groups):
-            for index, candidate in enumerate(group["params"]):
-                if candidate is param:
-                    if names := group.get("param_names"):
-                        return names[index]
-                    model = self._groups.model()
-                    named = () if model is None else model.named_parameters()
-                    names = (name for name, own in named if own is param)
-                    return next(names, f"parameter {index} of group {number}")
-        raise ValueError("this is not a parameter of this optimizer")
+        if (name := self._groups.names(self.param_groups).get(param)) is None:
+            raise ValueError("this is not a parameter of this optimizer")
+        return name
 
     def _groups_of(self, model: nn.Module) -> ParamsT:
         """Return what to step, if the constructor is given a whole model."""

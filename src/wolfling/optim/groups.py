@@ -84,6 +84,17 @@ class Groups:
         for group, settings, shapes in zip(groups, self._settings, self.shapes, strict=False):
             wrappers.check_whole_tensors(group, settings, shapes)
 
+    def names(self, groups: list[Group]) -> dict[torch.Tensor, str]:
+        """Return each parameter's name if that is known, and otherwise its position."""
+        model, found = self.model(), {}
+        named = {} if model is None else {p: name for name, p in model.named_parameters()}
+        for number, group in enumerate(groups):
+            given = group.get("param_names")
+            for index, param in enumerate(group["params"]):
+                place = f"parameter {index} of group {number}"
+                found[param] = given[index] if given else named.get(param, place)
+        return found
+
     def _check(self, group: Group) -> None:
         for check in self.checks:
             check(group)

@@ -97,6 +97,7 @@ def diagnose(optimizer: Any) -> list[Diagnosis]:
     """
     optimizer, found = _unwrap(optimizer), []
     groups = optimizer.param_groups
+    names = optimizer._groups.names(groups)
     for group, settings in zip(
         groups, optimizer._groups.read(groups, optimizer.defaults), strict=True
     ):
@@ -109,7 +110,7 @@ def diagnose(optimizer: Any) -> list[Diagnosis]:
                 continue
             x = shards.gather(x).to(working_dtype(x.dtype))
             owed = shards.gather(stored.read(state, "owed", x.dtype)) if "owed" in state else 0 * x
-            name, zeros = optimizer.name_of(param), 1 - int(x.count_nonzero()) / x.numel()
+            name, zeros = names[param], 1 - int(x.count_nonzero()) / x.numel()
             if isinstance(method, Constrained):
                 found.append(Diagnosis(name, *_in_set(method, group, param, state, x, owed), zeros))
             else:
