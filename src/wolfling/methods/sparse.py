@@ -75,11 +75,13 @@ def keep_largest(spec: StepSpec, s: State, o: Options) -> dict[str, Value]:
     s.rounding_seed = s.argument("step") + 2**30  # Apart from the update's.
     z, threshold = s["weight"] + s["owed"], s.argument("threshold")
     scores = score(spec, s, z)
-    loses_tie = (scores == threshold) & (s.index >= ops.to_count(s.argument("ties")))
-    kept = where((scores < threshold) | loses_tie, 0.0, z)
+    # The bits of a score rise with it, so one more than the threshold's makes a tie lose.
+    least = ops.to_bits(threshold)
+    least = where(s.index < ops.to_count(s.argument("ties")), least, least + 1)
+    kept = where(ops.to_bits(scores) < least, 0.0, z)
     # Feather's threshold, with a floor so that the last entry to be kept is not zero.
-    shrink = ops.cbrt(ops.maximum(1 - ops.ratio(threshold, scores) ** 3, 2.0**-18))
-    s["weight"] = x = where(kept == 0, 0.0, kept * ops.lerp(shrink, 1.0, rigidity(s)))
+    shrink = ops.cbrt(ops.maximum(2.0**-18, 1 - (threshold / scores) ** 3))
+    s["weight"] = x = kept * ops.lerp(shrink, 1.0, rigidity(s))
     s["owed"] = z - x
     follow_weights(s, o)
     saliencies = saliency(spec, s, kept)
@@ -87,7 +89,7 @@ def keep_largest(spec: StepSpec, s: State, o: Options) -> dict[str, Value]:
         "kept": dot(kept != 0, 1),
         "kept_squares": dot(saliencies, saliencies),
         "squares": dot(z, z),
-        "gradients": dot(gradient_size(spec, s), s.index >= 0),
+        "gradients": dot(gradient_size(spec, s), 1) if spec.rule.second_moment else dot(z, 0),
     }
 
 
