@@ -105,6 +105,9 @@ class Plan:
         """Run a stage at the positions that `among` marks, or else where there is a gradient."""
         answers: Answers = {}
         for bucket in self.buckets.values():
+            if len(bucket.entries) == len(self.params):  # Its places are the positions.
+                is_idle = among is not None and not np.count_nonzero(among)
+                return {} if is_idle else bucket.run(stage, tensors, among, arguments)
             chosen = None if among is None else among[bucket.positions]
             if chosen is not None and not np.count_nonzero(chosen):
                 continue
