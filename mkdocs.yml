@@ -26,7 +26,6 @@ plugins:
           paths: [src]
           options:
             docstring_options: {warn_unknown_params: false, warn_missing_types: false}
-            extensions: [docs/scripts/examples.py]
             filters: ["!^_"]
             heading_level: 3
             members: false

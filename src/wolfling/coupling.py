@@ -108,7 +108,7 @@ class Channels:
         parameters: The model's own parameters by name, by which an optimizer recognises them.
             They are not part of the plain data.
 
-    Example:
+    Examples:
         >>> model = nn.Sequential(nn.Linear(20, 64), nn.ReLU(), nn.Linear(64, 10))
         >>> [group.width for group in wf.channels(model, torch.randn(1, 20))]
         [64]

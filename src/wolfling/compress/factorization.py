@@ -44,7 +44,7 @@ def factorize(
     Raises:
         ValueError: The input of a BatchNorm layer changes, and there is no `data`.
 
-    Example:
+    Examples:
         >>> thin = wf.factorize(nn.Linear(200, 100), rank=8)
         >>> [tuple(layer.weight.shape) for layer in thin]
         [(8, 200), (100, 8)]

@@ -57,7 +57,7 @@ def sparse_groups(
         min_size: As it will be given to `prune`.
         exclude: As it will be given to `prune`.
 
-    Example:
+    Examples:
         >>> model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10))
         >>> optimizer = wf.Adam(wf.sparse_groups(model, 0.95), lr=5e-3)
         >>> [group["lr"] for group in optimizer.param_groups]
@@ -110,7 +110,7 @@ def low_rank_groups(
         min_size: As it will be given to `factorize`.
         exclude: As it will be given to `factorize`.
 
-    Example:
+    Examples:
         >>> model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10))
         >>> optimizer = wf.Adam(wf.low_rank_groups(model, budget=0.2), lr=1e-3)
         >>> optimizer.param_groups[0]["lr"]

@@ -23,7 +23,7 @@ def save_pruned(model: nn.Module, path: str | PathLike[str]) -> None:
         model: Any module, such as the result of `prune` or `shrink`.
         path: The file to write, usually with the suffix `.safetensors`.
 
-    Example:
+    Examples:
         >>> import os, tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     path = f"{folder}/model.safetensors"
@@ -49,7 +49,7 @@ def load_pruned(model: Model, path: str | PathLike[str]) -> Model:
     Raises:
         ValueError: The file is damaged or of another architecture. The model is unchanged.
 
-    Example:
+    Examples:
         >>> import tempfile
         >>> def build():
         ...     return nn.Sequential(nn.Linear(20, 64), nn.ReLU(), nn.Linear(64, 10))

@@ -50,7 +50,7 @@ def prune(
     Raises:
         ValueError: The input of a BatchNorm layer changes, and there is no `data`.
 
-    Example:
+    Examples:
         >>> pruned = wf.prune(nn.Linear(100, 100), 0.95)
         >>> int(pruned.weight.count_nonzero())
         500

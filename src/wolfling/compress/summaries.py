@@ -42,7 +42,7 @@ class Summary:
             the products between activations, as in attention.
         tensors: Each parameter's counts, by name. A tied one comes once.
 
-    Example:
+    Examples:
         >>> found = wf.summary(nn.Linear(100, 50))  # doctest: +ELLIPSIS
         tensor ...
         >>> found.total.weights
@@ -84,7 +84,7 @@ def summary(model: nn.Module, example: Example | None = None) -> Summary:
             the multiply-adds of matrix products and convolutions are counted for that whole
             input, leaving out those with a zero weight.
 
-    Example:
+    Examples:
         >>> layer = nn.Linear(100, 50)
         >>> with torch.no_grad():
         ...     layer.weight[:, 10:] = 0

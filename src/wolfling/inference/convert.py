@@ -45,7 +45,7 @@ def to_sparse(model: Model, example: Example, *, min_sparsity: float | None = No
         min_sparsity: Convert exactly the layers with at least this share of zeros, and time
             nothing. The result is then the same on every machine and in every run.
 
-    Example:
+    Examples:
         >>> model = nn.Sequential(nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 10))
         >>> pruned, x = wf.prune(model, 0.95), torch.randn(64, 512)
         >>> fast = wf.to_sparse(pruned, x, min_sparsity=0.9)

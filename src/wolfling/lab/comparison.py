@@ -52,7 +52,7 @@ def compare(
         out: The folder for results and checkpoints.
         device: Where to train.
 
-    Example:
+    Examples:
         >>> from dataclasses import replace
         >>> from wolfling import lab
         >>> task = replace(lab.load_task("digits"), epochs=1)

@@ -35,7 +35,7 @@ class Contender:
         options: Keyword arguments. Each value of a list is tried. `"lr"` may also be a `Search`.
         schedule: Replaces the task's schedule, if given.
 
-    Example:
+    Examples:
         >>> from wolfling import lab
         >>> lab.Contender("SGD", wf.SGD, {"lr": [0.01, 0.1], "momentum": 0.9}).candidates()
         [{'lr': 0.01}, {'lr': 0.1}]

@@ -56,5 +56,6 @@ def _overview(training: Comparison, pruning: Compression) -> Section:
         summary.draw_times(left, training.time_to_score, training.task.metric)
     left.set_title("Training: the dotted line is AdamW's final score")
     draw_latencies(right, pruning)
+    right.autoscale(axis="y")
     right.set_title(f"Inference: {', '.join(f'{level:.0%}' for level in LEVELS)} zeros")
     return Section("Overview", figure=figure)

@@ -24,7 +24,7 @@ def evaluate(model: nn.Module, task: Task, batches: Loader) -> Scores:
         task: Gives the loss and the metric.
         batches: Such as `task.validation` or `task.test`.
 
-    Example:
+    Examples:
         >>> from wolfling import lab
         >>> task = lab.load_task("digits")
         >>> sorted(lab.evaluate(task.model(), task, task.test))

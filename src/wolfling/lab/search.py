@@ -27,7 +27,7 @@ class Search:
         factor: The ratio of neighbouring rates.
         limit: The most rates to try.
 
-    Example:
+    Examples:
         >>> from wolfling import lab
         >>> lab.Search(0.01, factor=2).first()
         [0.005, 0.01, 0.02]

@@ -34,7 +34,7 @@ class Batches:
         shuffle: Whether each pass takes a new order.
         transform: Applied to each batch of inputs.
 
-    Example:
+    Examples:
         >>> from wolfling import lab
         >>> [len(inputs) for inputs, _ in lab.Batches(torch.ones(5, 3), torch.ones(5), size=2)]
         [2, 2, 1]
@@ -83,7 +83,7 @@ class Task:
         note: What a reader of the results should know, such as the data's source.
         max_steps: Ends a run after this many steps, with the schedule shortened to fit.
 
-    Example:
+    Examples:
         >>> from wolfling import lab
         >>> part = lab.Batches(torch.randn(40, 3), torch.randint(2, (40,)), size=10)
         >>> lab.Task(lambda: nn.Linear(3, 2), part, part, part, epochs=5).total_steps

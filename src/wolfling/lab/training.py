@@ -160,7 +160,7 @@ def train(
         device: Where to train.
         after_step: Called with the run after every step.
 
-    Example:
+    Examples:
         >>> from dataclasses import replace
         >>> from wolfling import lab
         >>> run = lab.train(replace(lab.load_task("digits"), epochs=1), wf.Adam)

@@ -31,7 +31,7 @@ class AdaBound(Optimizer):
         maximize: Climb the objective instead of descending it.
         **shared: The [options that every optimizer takes][wolfling.optim.options.SharedOptions].
 
-    Example:
+    Examples:
         >>> x = torch.zeros(1, requires_grad=True)
         >>> optimizer = wf.AdaBound([x], lr=0.1)
         >>> for _ in range(100):
@@ -103,7 +103,7 @@ class DiffGrad(Optimizer):
         maximize: Climb the objective instead of descending it.
         **shared: The [options that every optimizer takes][wolfling.optim.options.SharedOptions].
 
-    Example:
+    Examples:
         >>> x = torch.zeros(1, requires_grad=True)
         >>> optimizer = wf.DiffGrad([x], lr=0.2)
         >>> for _ in range(100):
@@ -158,7 +158,7 @@ class AdaHMG(Optimizer):
         maximize: Climb the objective instead of descending it.
         **shared: The [options that every optimizer takes][wolfling.optim.options.SharedOptions].
 
-    Example:
+    Examples:
         >>> x = torch.zeros(1, requires_grad=True)
         >>> optimizer = wf.AdaHMG([x], lr=0.1)
         >>> for _ in range(100):

@@ -40,7 +40,7 @@ def step_in_backward(optimizer: Optimizer) -> ExitStack:
         RuntimeError: Here, if there are several processes. In `backward`, under
             `create_graph=True`. In `step`, if a tensor has had two gradients since the last call.
 
-    Example:
+    Examples:
         >>> model = nn.Linear(4, 1)
         >>> optimizer = wf.Adam(model.parameters())
         >>> with wf.step_in_backward(optimizer):

@@ -38,7 +38,7 @@ class Optimizer(torch.optim.Optimizer):
         torch_options: The options that it has only because its counterpart in torch does.
         grad_norm: With `max_grad_norm`, the gradients' norm in the last step, before clipping.
 
-    Example:
+    Examples:
         >>> optimizer = wf.Adam(nn.Linear(2, 1).parameters())
         >>> isinstance(optimizer, wf.Optimizer), isinstance(optimizer, torch.optim.Optimizer)
         (True, True)
@@ -174,7 +174,7 @@ class Optimizer(torch.optim.Optimizer):
             data: Some batches of training data, as for [`prune`][wolfling.prune]. A model with
                 BatchNorm needs them, as the averaged weights have statistics of their own.
 
-        Example:
+        Examples:
             >>> model = nn.Linear(4, 1)
             >>> optimizer = wf.AdamW(model.parameters(), ema=0.99)
             >>> model(torch.ones(4)).backward()

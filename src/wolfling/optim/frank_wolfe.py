@@ -36,7 +36,7 @@ class FWAdaBound(Optimizer):
         maximize: Climb the objective instead of descending it.
         **shared: The [options that every optimizer takes][wolfling.optim.options.SharedOptions].
 
-    Example:
+    Examples:
         >>> x = torch.zeros(1, requires_grad=True)
         >>> optimizer = wf.FWAdaBound([x], lr=1e-3)
         >>> for _ in range(100):
@@ -106,7 +106,7 @@ class SFW(Optimizer):
         maximize: Climb the objective instead of descending it.
         **shared: The [options that every optimizer takes][wolfling.optim.options.SharedOptions].
 
-    Example:
+    Examples:
         >>> x = torch.zeros(1, requires_grad=True)
         >>> optimizer = wf.SFW([x], constraint=wf.L2Ball(radius=5))
         >>> for _ in range(100):

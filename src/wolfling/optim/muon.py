@@ -46,7 +46,7 @@ class Muon(Optimizer):
             each. It is far cheaper for a large layer, and saves somewhat fewer steps.
         use_muon: If false, every tensor takes AdamW's step. It is meant for a group.
 
-    Example:
+    Examples:
         >>> model = nn.Sequential(nn.Conv1d(3, 8, 5), nn.ReLU(), nn.Flatten(), nn.Linear(48, 2))
         >>> optimizer = wf.Muon(model, lr=0.02)
         >>> model(torch.randn(4, 3, 10)).square().mean().backward()

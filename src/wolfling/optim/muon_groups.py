@@ -32,7 +32,7 @@ def muon_groups(model: nn.Module) -> list[Group]:
     Args:
         model: Any module.
 
-    Example:
+    Examples:
         >>> model = nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 16), nn.Linear(16, 2))
         >>> matrices, rest = wf.muon_groups(model)
         >>> [tuple(weight.shape) for weight in matrices["params"]]

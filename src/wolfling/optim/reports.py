@@ -24,7 +24,7 @@ def state_bytes(optimizer: torch.optim.Optimizer) -> int:
     Args:
         optimizer: This library's or another's. It has no state before its first step.
 
-    Example:
+    Examples:
         >>> x = torch.ones(1000, requires_grad=True)
         >>> x.sum().backward()
         >>> optimizer = wf.Adam([x], state_dtype=torch.bfloat16)
@@ -60,7 +60,7 @@ class Diagnosis:
         sparsity: The share of the tensor's entries that are zero.
         level: Under `Sparsity`, the level that its ramp has reached.
 
-    Example:
+    Examples:
         >>> model = nn.Linear(100, 50)
         >>> optimizer = wf.SGD(model.named_parameters(), sparsity=wf.Sparsity(0.5, total_steps=0))
         >>> optimizer.step()
@@ -87,7 +87,7 @@ def diagnose(optimizer: Any) -> list[Diagnosis]:
     Args:
         optimizer: One of this library's, or a trainer's wrapper around it.
 
-    Example:
+    Examples:
         >>> model = nn.Linear(4, 2)
         >>> optimizer = wf.SGD(model.named_parameters(), constraint=wf.L2Ball(radius=1e-3))
         >>> model(torch.ones(4)).sum().backward()

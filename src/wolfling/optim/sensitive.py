@@ -44,7 +44,7 @@ class GSAdam(_Sensitive, Adam):
         maximize: Climb the objective instead of descending it.
         **shared: The [options that every optimizer takes][wolfling.optim.options.EngineOptions].
 
-    Example:
+    Examples:
         >>> x = torch.zeros(1, requires_grad=True)
         >>> optimizer = wf.GSAdam([x], lr=0.1)
         >>> for _ in range(100):
@@ -92,7 +92,7 @@ class GSRMSprop(_Sensitive, RMSprop):
         maximize: Climb the objective instead of descending it.
         **shared: The [options that every optimizer takes][wolfling.optim.options.EngineOptions].
 
-    Example:
+    Examples:
         >>> x = torch.zeros(1, requires_grad=True)
         >>> optimizer = wf.GSRMSprop([x], lr=0.1)
         >>> for _ in range(100):

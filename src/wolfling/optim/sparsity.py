@@ -60,7 +60,7 @@ class Sparsity:
         min_size: Tensors with no more entries than this stay dense.
         exclude: Parameters, layers, layer classes, names or glob patterns that stay dense too.
 
-    Example:
+    Examples:
         >>> model = nn.Linear(100, 100)
         >>> optimizer = wf.AdamW(model.parameters(), sparsity=wf.Sparsity(0.9, total_steps=10))
         >>> for _ in range(10):

@@ -22,7 +22,7 @@ class GradientSensitive:
         base: At least 1. A larger base makes `k` steeper.
         normalize: Take `s = 2·g·q / (g² + q²)`, which does not depend on the scale of the loss.
 
-    Example:
+    Examples:
         >>> factor = wf.GradientSensitive(base=3, normalize=True)
         >>> round(factor.factor(0.1, 0.1), 2), round(factor.factor(0.1, -0.1), 2)
         (1.5, 0.5)

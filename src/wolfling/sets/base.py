@@ -104,7 +104,7 @@ class Ball(ConvexSet):
         ramp: If `scale` leaves a tensor outside, the radius starts at the tensor's own norm and
             tightens geometrically over this many steps. At 0, the tensor is scaled in at once.
 
-    Example:
+    Examples:
         >>> ball = wf.L2Ball(radius=10)
         >>> isinstance(ball, wf.Ball), ball.norm(torch.tensor([3.0, 4.0])).item()
         (True, 5.0)

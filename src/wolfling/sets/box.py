@@ -26,7 +26,7 @@ class Box(ConvexSet):
         grows: In an optimizer, let each weight's bound be at least double that weight. The box
             then limits the size of a step, but not where the weights end up.
 
-    Example:
+    Examples:
         >>> wf.Box(radius=1).project(torch.tensor([0.5, -3.0]))
         tensor([ 0.5000, -1.0000])
     """

@@ -33,7 +33,7 @@ class L1Ball(FusedOracle, Ball):
 
     It also takes [`Ball`][wolfling.Ball]'s `radius`, `scale` and `ramp`.
 
-    Example:
+    Examples:
         >>> wf.L1Ball(radius=2).lmo(torch.tensor([1.0, -3.0]))
         tensor([0., 2.])
     """
@@ -64,7 +64,7 @@ class L2Ball(FusedOracle, Ball):
 
     It also takes [`Ball`][wolfling.Ball]'s `radius`, `scale` and `ramp`.
 
-    Example:
+    Examples:
         >>> wf.L2Ball(radius=1).project(torch.tensor([3.0, 4.0]))
         tensor([0.6000, 0.8000])
     """
@@ -104,7 +104,7 @@ class LpBall(FusedOracle, Ball):
     Args:
         p: Above 1 and finite. `L1Ball` and `Box` are the two ends.
 
-    Example:
+    Examples:
         >>> wf.LpBall(3, radius=1).contains(torch.tensor([0.75, 0.75]))
         True
     """
@@ -161,7 +161,7 @@ class Simplex(FusedOracle):
     Args:
         radius: The sum of the weights.
 
-    Example:
+    Examples:
         >>> wf.Simplex().project(torch.tensor([1.0, 0.5, -1.0]))
         tensor([0.7500, 0.2500, 0.0000])
     """

@@ -20,7 +20,7 @@ def register_set(name: str) -> Callable[[SetType], SetType]:
     Args:
         name: Any text that no other set has.
 
-    Example:
+    Examples:
         >>> @wf.register_set("MyBall")
         ... class MyBall(wf.L2Ball):
         ...     pass

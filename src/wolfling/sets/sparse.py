@@ -28,7 +28,7 @@ class KSparse(FractionBall):
     Args:
         fraction: The share of the entries that a vertex keeps, rounded up to a whole number k.
 
-    Example:
+    Examples:
         >>> wf.KSparse(0.5, radius=1).lmo(torch.tensor([1.0, -3.0]))
         tensor([0., 1.])
     """
@@ -67,7 +67,7 @@ class KSupport(FractionBall):
     Args:
         fraction: The share of the entries that a vertex keeps, rounded up to a whole number k.
 
-    Example:
+    Examples:
         >>> wf.KSupport(0.5, radius=5).lmo(torch.tensor([1.0, -3.0, -4.0, 2.0]))
         tensor([0., 3., 4., 0.])
     """
@@ -97,7 +97,7 @@ class GroupKSupport(FractionBall):
     Args:
         fraction: The share of the filters that a vertex keeps, rounded up to a whole number k.
 
-    Example:
+    Examples:
         >>> direction = torch.tensor([[-3.0, -4.0], [-1.0, -1.0]])
         >>> wf.GroupKSupport(0.5, radius=5).lmo(direction).tolist()
         [[3.0, 4.0], [0.0, 0.0]]

@@ -70,7 +70,7 @@ class NuclearBall(LowRankBall):
     It also takes [`Ball`][wolfling.Ball]'s `radius`, `scale` and `ramp`, and `min_size`: it
     applies to tensors with two or more dimensions and more entries than that.
 
-    Example:
+    Examples:
         >>> matrix = torch.diag(torch.tensor([3.0, 1.0]))
         >>> wf.NuclearBall(radius=2).project(matrix).diagonal()
         tensor([2., 0.])
@@ -99,7 +99,7 @@ class SpectralKSupport(FractionBall, LowRankBall):
     Args:
         fraction: The share of the singular values that a vertex keeps, rounded up to k of them.
 
-    Example:
+    Examples:
         >>> vertex = wf.SpectralKSupport(0.25, radius=1).lmo(torch.randn(8, 8))
         >>> int(torch.linalg.matrix_rank(vertex))
         2
@@ -124,7 +124,7 @@ class SpectralBall(LayerBall):
     It also takes [`Ball`][wolfling.Ball]'s `radius`, `scale` and `ramp`, and `min_size`: it
     applies to tensors with two or more dimensions and more entries than that.
 
-    Example:
+    Examples:
         >>> matrix = torch.diag(torch.tensor([3.0, 1.0]))
         >>> wf.SpectralBall(radius=2).project(matrix).diagonal()
         tensor([2., 1.])

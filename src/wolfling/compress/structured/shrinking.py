@@ -31,7 +31,7 @@ def channels(model: nn.Module, example: Example) -> Channels:
     Returns:
         The groups, for `by=` in `Sparsity`, `prune` and `sparse_groups`.
 
-    Example:
+    Examples:
         >>> model = nn.Sequential(nn.Linear(20, 64), nn.ReLU(), nn.Linear(64, 10))
         >>> wf.channels(model, torch.randn(1, 20))
         Groups of channels that can be removed: 1
@@ -65,7 +65,7 @@ def shrink(model: Model, example: Example) -> Model:
     Warns:
         UserWarning: Some channels stay because the model's use of them is not understood.
 
-    Example:
+    Examples:
         >>> model = nn.Sequential(nn.Linear(20, 64), nn.ReLU(), nn.Linear(64, 10))
         >>> pruned = wf.prune(model, 0.75, by="filter")
         >>> wf.shrink(pruned, torch.randn(1, 20))[0]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
 
 Curves = Mapping[str, Sequence[tuple[Sequence[float], Sequence[float]]]]
 """For each label, the x and y values of each seed's curve."""
@@ -32,6 +33,11 @@ def draw_curves(axes: Axes, curves: Curves, **properties: object) -> None:
         lines += axes.plot(xs.mean(0), ys.mean(0), style, marker=marker, ms=4, c=f"C{index}")
         axes.fill_between(xs.mean(0), ys.min(0), ys.max(0), color=f"C{index}", alpha=0.15, lw=0)
     axes.set(**properties)
+    if axes.get_xscale() == "log":
+        axes.xaxis.set_minor_formatter(NullFormatter())  # Their labels would overlap.
+        axes.xaxis.set_major_formatter("{x:g}")
+        if np.ptp(np.log10(axes.get_xlim())) < 2:
+            axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.title.set_parse_math(False)
     axes.grid(alpha=0.25)
     if not axes.figure.legends:
@@ -41,8 +47,8 @@ def draw_curves(axes: Axes, curves: Curves, **properties: object) -> None:
 
 
 def close_up(axes: Axes, curves: Curves, best: Callable[..., float]) -> None:
-    """Limit the y axis to the better scores, whose differences a failed run would flatten."""
-    lines = [[y for _, ys in seeds for y in ys] for seeds in curves.values() if seeds]
+    """Limit the y axis to the better mean scores, whose differences a failed run would flatten."""
+    lines = [np.mean([ys for _, ys in seeds], axis=0) for seeds in curves.values() if seeds]
     scores = [y for line in lines for y in line]
     if scores and (reach := 4 * abs(float(np.median(scores)) - best(scores))):
         kept = [y for y in scores if abs(y - best(scores)) <= reach] + list(map(best, lines))

@@ -43,7 +43,7 @@ def load_task(name: str, data: Path | str | None = None, download: bool = False)
         data: The folder or archive that holds a built-in task's files.
         download: Whether to fetch them if they are missing.
 
-    Example:
+    Examples:
         >>> load_task("digits").total_steps
         480
     """

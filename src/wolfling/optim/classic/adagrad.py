@@ -31,7 +31,7 @@ class Adagrad(Optimizer):
         fused: Accepted as in torch, with no effect.
         **shared: The [options that every optimizer takes][wolfling.optim.options.SharedOptions].
 
-    Example:
+    Examples:
         >>> x = torch.zeros(1, requires_grad=True)
         >>> optimizer = wf.Adagrad([x], lr=1.0)
         >>> for _ in range(50):
@@ -108,7 +108,7 @@ class Adadelta(Optimizer):
         differentiable: Must be False.
         **shared: The [options that every optimizer takes][wolfling.optim.options.SharedOptions].
 
-    Example:
+    Examples:
         >>> x = torch.zeros(1, requires_grad=True)
         >>> optimizer = wf.Adadelta([x], eps=1e-2)
         >>> for _ in range(50):
@@ -174,7 +174,7 @@ class RMSprop(Optimizer):
         differentiable: Must be False.
         **shared: The [options that every optimizer takes][wolfling.optim.options.SharedOptions].
 
-    Example:
+    Examples:
         >>> x = torch.zeros(1, requires_grad=True)
         >>> optimizer = wf.RMSprop([x], lr=0.1)
         >>> for _ in range(50):

@@ -32,7 +32,7 @@ class Adam(Optimizer):
         decoupled_weight_decay: Decay the weights as `AdamW` does.
         **shared: The [options that every optimizer takes][wolfling.optim.options.SharedOptions].
 
-    Example:
+    Examples:
         >>> x = torch.zeros(1, requires_grad=True)
         >>> optimizer = wf.Adam([x], lr=0.1)
         >>> for _ in range(100):
@@ -105,7 +105,7 @@ class AdamW(Adam):
         fused: Accepted as in torch, with no effect.
         **shared: The [options that every optimizer takes][wolfling.optim.options.SharedOptions].
 
-    Example:
+    Examples:
         >>> x = torch.zeros(1, requires_grad=True)
         >>> optimizer = wf.AdamW([x], lr=0.1)
         >>> for _ in range(100):
@@ -171,7 +171,7 @@ class NAdam(Optimizer):
         differentiable: Must be False.
         **shared: The [options that every optimizer takes][wolfling.optim.options.SharedOptions].
 
-    Example:
+    Examples:
         >>> x = torch.zeros(1, requires_grad=True)
         >>> optimizer = wf.NAdam([x], lr=0.1)
         >>> for _ in range(100):

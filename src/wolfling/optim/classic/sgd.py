@@ -29,7 +29,7 @@ class SGD(Optimizer):
         fused: Accepted as in torch, with no effect.
         **shared: The [options that every optimizer takes][wolfling.optim.options.SharedOptions].
 
-    Example:
+    Examples:
         >>> x = torch.zeros(1, requires_grad=True)
         >>> optimizer = wf.SGD([x], lr=0.1)
         >>> for _ in range(50):
