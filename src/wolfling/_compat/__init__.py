@@ -18,7 +18,7 @@ def cpu_has_bfloat16() -> bool:
     """
     limited = any(os.environ.get(f"{name}_MAX_CPU_ISA") for name in ("ONEDNN", "DNNL"))
     has_instructions = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
-    return has_instructions and torch.backends.mkldnn.enabled and not limited
+    return bool(has_instructions and torch.backends.mkldnn.enabled and not limited)
 
 
 @cache

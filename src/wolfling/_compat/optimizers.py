@@ -9,6 +9,9 @@ from torch.optim import optimizer as _module
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+IMPORTED_BY_OPTIMIZERS = "torch._dynamo"
+"""A large module that torch imports when the first optimizer of any kind is built."""
+
 
 def outside_compile(function: _Function) -> _Function:
     """As `torch.compiler.disable`, which would import the compiler at once."""

@@ -30,7 +30,7 @@ def _borrowed(model: nn.Module) -> set[str]:
     if (example := guess_example(model)) is None:
         return set()
     model = working_copy(model)
-    names = {weight: name for name, weight in model.named_parameters()}
+    names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
     running: list[set[Tensor]] = [set()]  # The own parameters of each layer that is in a call.
     borrowed = set()
 

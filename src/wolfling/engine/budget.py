@@ -8,7 +8,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from wolfling.engine import shards
-from wolfling.engine.bucket import Mask
+from wolfling.engine.bucket import Arguments, Mask
 from wolfling.engine.entry import Settings, Tensors
 from wolfling.engine.plan import Plan
 from wolfling.engine.threshold import Search
@@ -120,7 +120,7 @@ def _count(
         for pool, search in pending:
             among[pool], (low[pool], high[pool]) = True, search.bounds()
         capacity = sum(search.capacity for _, search in pending)
-        arguments = {"low": low, "high": high, "capacity": capacity}
+        arguments: Arguments = {"low": low, "high": high, "capacity": capacity}
         answers = plan.run(sparse.count_scores, tensors, among, arguments)
         over, inside = (plan.add_over_shards(answers[name]) for name in ("above", "inside"))
         missed = [(p, s) for p, s in pending if not s.observe(*_sums(p, over, inside))]

@@ -51,7 +51,8 @@ def demo(seeds: arguments.Seeds = 2, out: arguments.Out = arguments.RESULTS) -> 
 
 def _overview(training: Comparison, pruning: Compression) -> Section:
     figure = Figure(figsize=(12.5, 3.6), layout="constrained", dpi=100)
-    left, right = (half.add_subplot() for half in figure.subfigures(1, 2))
+    halves = figure.add_gridspec(1, 2)
+    left, right = (figure.add_subfigure(halves[index]).add_subplot() for index in range(2))
     if training.time_to_score:
         summary.draw_times(left, training.time_to_score, training.task.metric)
     left.set_title("Training: the dotted line is AdamW's final score")

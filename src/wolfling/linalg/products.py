@@ -40,7 +40,7 @@ def multiplies_precisely(x: Tensor) -> bool:
     if x.dtype != torch.float32:
         return x.dtype == torch.float64
     backend = torch.backends.mkldnn if x.is_cpu else torch.backends.cuda
-    precision = backend.matmul.fp32_precision  # type: ignore[attr-defined]
+    precision = backend.matmul.fp32_precision
     if precision == "tf32" and x.is_cpu:
         return not cpu_has_bfloat16()  # Older CPUs ignore the request.
     return precision in ("none", "ieee")

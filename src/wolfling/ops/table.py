@@ -85,10 +85,14 @@ def _bounded(name: str, symbol: str, beats: Any, side: str) -> Primitive:
         return x if math.isnan(bound) else x.clamp(**{side: bound})
 
     def on_numbers(x: Any, bound: Any) -> Any:
-        return np.where(beats(bound, x), bound, x)[()]
+        return _where_on_numbers(beats(bound, x), bound, x)
 
     triton = f"tl.where({{1}} {symbol} {{0}}, {{1}}, {{0}})"
     return _define(name, _NUMBERS, in_torch, on_numbers, _method(name), triton)
+
+
+def _where_on_numbers(condition: Any, x: Any, otherwise: Any) -> Any:
+    return np.where(condition, x, otherwise)[()]
 
 
 def _where(condition: Any, x: Any, otherwise: Any) -> Any:
@@ -125,7 +129,7 @@ CBRT = _define("cbrt", _REALS, lambda x: (x.abs() ** (1 / 3)).copysign(x), np.cb
                _method("cbrt"), "tl.exp2(tl.log2(tl.abs({0})) / 3) * tl.where({0} < 0, -1, 1)")
 EXP2 = _define("exp2", _REALS, torch.exp2, np.exp2, _method("exp2"), "tl.exp2({0})")
 LOG2 = _define("log2", _REALS, torch.log2, np.log2, _method("log2"), "tl.log2({0})")
-WHERE = _define("where", tuple(Kind), _where, lambda c, x, y: np.where(c, x, y)[()],
+WHERE = _define("where", tuple(Kind), _where, _where_on_numbers,
                 _method("select"), "tl.where({0}, {1}, {2})")
 TO_BITS = _define("to_bits", _REALS, lambda x: x.float().view(torch.int32),
                   lambda x: np.float32(x).view(np.int32),

@@ -86,7 +86,7 @@ class SpentGradient(Tensor):
             "clip_grad_norm_ and GradScaler"
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return "<a gradient that step_in_backward has used and freed>"
 
 

@@ -151,6 +151,6 @@ def _second_moments(
     moments = {}
     for place, param in params.items():
         slot = settings[int(place.partition(":")[0])].spec.rule.second_moment
-        if slot in (own := state.get(param, {})):
+        if slot and slot in (own := state.get(param, {})):
             moments[place] = shards.gather(stored.read(own, slot, torch.float32, is_square=True))
     return moments

@@ -6,6 +6,7 @@ places and each chunk keeps its own partial sums, so no result depends on the nu
 """
 
 import ctypes
+from collections.abc import Callable
 from functools import lru_cache
 
 from llvmlite import ir
@@ -33,7 +34,7 @@ class Kernel:
         ]
 
 
-compile_program = lru_cache(maxsize=256)(Kernel)
+compile_program: Callable[..., Kernel] = lru_cache(maxsize=256)(Kernel)
 
 
 def write_module(layout: Layout, worker: type[Worker] | None = Worker) -> ir.Module:

@@ -1,6 +1,5 @@
 """The loops of one pass: over tensors, chunks, blocks and vectors."""
 
-import math
 from functools import partial
 
 from llvmlite import ir
@@ -9,6 +8,7 @@ from wolfling.engine.cpu.emitter import Emitter, Job
 from wolfling.engine.cpu.finds import Finds
 from wolfling.engine.cpu.fission import early_values
 from wolfling.engine.cpu.reductions import Accumulator
+from wolfling.engine.cpu.waiting import Waiting
 from wolfling.engine.formats import BLOCK, scales_of
 from wolfling.engine.layout import CHUNK, Layout
 from wolfling.engine.lowering import Store
@@ -33,17 +33,11 @@ class Worker(Emitter):
         self.uses, self.real = self.body.uses, self.type_of(REAL, Extent.FIELD)
         # Every other pass starts where the last one ended, on what is still in the cache.
         self.backwards = number % 2
-        # A block's scale depends on all of its values, so they wait here until it is known.
-        self.waiting = {
-            store: (self.variable(self.real.element, BLOCK), self.variable(self.real))
-            for store in self.body.stores
-            if store.scale
-        }
-        # Whether this block has changed each of those whose store may be skipped.
-        self.changed = {store: self.variable(I1) for store in self.waiting if store.before}
+        self.waiting = {s: Waiting(self, self.real) for s in self.body.stores if s.scale}
+        self.skippable = [store for store in self.waiting if store.before]
         # Encoding is integer work, beside which the weights' roots and divisions cost little. So
         # the other stores wait for it too, unless the first loop would then repeat their work.
-        can_wait = self.waiting and not (self.changed or self.sweep.reductions)
+        can_wait = self.waiting and not (self.skippable or self.sweep.reductions)
         self.late = [store for store in self.body.stores if can_wait and not store.scale]
         outputs = [store.value for store in self.body.stores]
         outputs += [arg for node in self.sweep.reductions for arg in node.args]
@@ -99,18 +93,16 @@ class Worker(Emitter):
     def emit_block(self, stop: Register) -> None:
         block = self.udiv(self.block_start, I64(BLOCK))
         scales = {node: self.get(self.addresses[node.data], F32, block) for node in self.old_scales}
-        for _, peak in self.waiting.values():
-            self.put(self.real(None), peak)
-        for flag in self.changed.values():
-            self.put(I1(0), flag)
+        for waiting in self.waiting.values():
+            waiting.clear()
         for node, memory in self.early.items():
             self.each_vector(self.block_start, stop, partial(self.emit_early, node, scales))
             self.ready[node] = memory
         self.each_vector(self.block_start, stop, partial(self.emit_entries, scales))
-        always = [store for store in self.waiting if store not in self.changed]
+        always = [store for store in self.waiting if store not in self.skippable]
         self.emit_codes(always, block, stop, self.late, scales)
-        for store, flag in self.changed.items():
-            with self.if_then(self.get(flag, I1)):
+        for store in self.skippable:
+            with self.if_then(self.get(self.waiting[store].changed, I1)):
                 self.emit_codes([store], block, stop, [], {})
 
     def emit_codes(
@@ -121,48 +113,24 @@ class Worker(Emitter):
         for store in stores:
             assert store.peak
             assert store.scale
-            scales[store.peak] = self.finite_peak(store, stop)
+            length = self.sub(stop, self.block_start)
+            scales[store.peak] = self.waiting[store].peak(length, partial(self.size_of, store))
             scale = self.evaluate(store.scale, Extent.BLOCK, scales, lambda node: None)
             self.put(self.convert(scale, F32), self.addresses[scales_of(store.buffer)], block)
 
         def encode(index: Register, mask: Register) -> None:
-            known = scales | self.waiting_values(index)
+            place = self.sub(index, self.block_start)
+            known = scales | {store.value: one.at(place) for store, one in self.waiting.items()}
             self.emit_stores(late, known, index, mask)
             for store in stores:
                 self.write(store, self.field(store.code, known, index, mask), index, mask)
 
         self.each_vector(self.block_start, stop, encode)
 
-    def finite_peak(self, store: Store, stop: Register) -> Register:
-        """Return a waiting block's peak. Only if that is infinite is the block read again."""
-        peaks, result = self.waiting[store][1], self.variable(self.real.element)
-
-        def finish() -> None:
-            (peak,) = self.fold(lambda a, b: [self.maximum(*a, *b)], [self.get(peaks, self.real)])
-            self.put(peak, result)
-
-        def revisit(index: Register, mask: Register) -> None:
-            self.raise_peak(store, self.waiting_values(index), index, mask, only_finite=True)
-
-        finish()
-        with self.if_then(self.compare("==", self.get(result, self.real.element), math.inf), False):
-            self.put(self.real(None), peaks)
-            self.each_vector(self.block_start, stop, revisit)
-            finish()
-        return self.get(result, self.real.element)
-
-    def raise_peak(
-        self, store: Store, known: Known, index: Register, mask: Register, only_finite: bool
-    ) -> None:
+    def size_of(self, store: Store, value: Register) -> Register:
+        """Emit what a value counts for in its block's peak."""
         assert store.peak
-        size, peaks = self.field(store.peak.args[0], known, index, mask), self.waiting[store][1]
-        size = size if mask is None else self.where(mask, size, 0)
-        size = self.where(self.compare("<", size, math.inf), size, 0) if only_finite else size
-        self.put(self.maximum(self.get(peaks, self.real), size), peaks)
-
-    def waiting_values(self, index: Register) -> Known:
-        place = self.sub(index, self.block_start)
-        return {s.value: self.get(held, self.real, place) for s, (held, _) in self.waiting.items()}
+        return self.evaluate(store.peak.args[0], Extent.FIELD, {store.value: value}, lambda _: None)
 
     def emit_early(self, node: Node, scales: Known, index: Register, mask: Register) -> None:
         value = self.field(node, dict(scales), index, mask)
@@ -191,11 +159,10 @@ class Worker(Emitter):
             differs = I1(1)
             if store in before:
                 differs = self.any_lane(self.compare("!=", value, before[store]))
-            if store in self.changed:
-                self.put(self.or_(self.get(self.changed[store], I1), differs), self.changed[store])
-            if store.peak:
-                self.put(value, self.waiting[store][0], self.sub(index, self.block_start))
-                self.raise_peak(store, known, index, mask, only_finite=False)
+            if waiting := self.waiting.get(store):
+                waiting.note_change(differs)
+                place = self.sub(index, self.block_start)
+                waiting.add(value, self.size_of(store, value), place, mask)
             else:
                 with self.if_then(differs):
                     code = self.field(store.code, {store.value: value}, index, mask)

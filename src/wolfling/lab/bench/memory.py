@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import wolfling as wf
+from wolfling._compat.optimizers import IMPORTED_BY_OPTIMIZERS
 from wolfling.lab import models
 from wolfling.lab.bench.matchups import FUSED_ADAM, build
 from wolfling.lab.bench.tables import Table
@@ -39,7 +40,7 @@ def compare(ways: dict[str, Way], widths: tuple[int, int] = WIDTHS) -> tuple[str
     """Train a small and a large model in each way, each in a new process. The first is the peer."""
     # A process that is spawned would start with its parent's peak.
     context = get_context("forkserver")
-    context.set_forkserver_preload([__name__, "torch._dynamo"])  # Any optimizer imports the last.
+    context.set_forkserver_preload([__name__, IMPORTED_BY_OPTIMIZERS])
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
         peaks = {
             name: [pool.submit(_train, width, *way).result() for width in widths]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from wolfling.compress import magnitudes
 from wolfling.compress.coverage import covered
 from wolfling.compress.structured.choosing import By, covered_channels
+from wolfling.coupling import Channels
 
 START, END = 0.1, 0.7
 """The part of the run over which sparsity rises."""
@@ -38,6 +39,7 @@ class GradualPruning(torch.optim.AdamW):
         plan = {"score": score, "sparsity": sparsity, "total": steps, "done": 0}
         group = {"params": model.parameters(), **plan}
         super().__init__([group], lr=lr, weight_decay=weight_decay, fused=True)
+        self._channels: Channels | None
         self._channels, self._named = (
             (None, dict[str, Tensor](covered(model)))
             if by == "weight"

@@ -1,5 +1,7 @@
 """A straight-through rival: torchao's pruning-aware training (PAT)."""
 
+from typing import Any
+
 import torch
 from torch import nn
 from torch.optim import Optimizer
@@ -22,7 +24,7 @@ def pruning_aware(
     except ImportError as error:
         raise InputError("PAT needs torchao 0.18 or later: pip install torchao") from error
     trained = [weight for weight in model.parameters() if weight.requires_grad]
-    pruned = {
+    pruned: dict[str, Any] = {
         "params": [weight for weight in trained if is_covered(weight)],
         "group_type": "KElementGrouper",
         "k": 1,
@@ -30,6 +32,6 @@ def pruning_aware(
         "min_sparsity": sparsity,
         "min_sparsity_schedule": True,
     }
-    whole = {"params": [weight for weight in trained if not is_covered(weight)]}
+    whole: dict[str, Any] = {"params": [weight for weight in trained if not is_covered(weight)]}
     adamw = torch.optim.AdamW([pruned, whole], lr, weight_decay=weight_decay, fused=True)
     return PruneOptimizer(adamw, int(START * steps), int(END * steps) + 1)

@@ -49,7 +49,10 @@ def run_accuracy(study: Study, task: Task, case: Case) -> None:
     """Train dense, by each way of removing channels, and narrow from the start."""
     example = next(iter(task.test))[0][:2]
     options = {"lr": case.rates, "weight_decay": WEIGHT_DECAY}
-    removers = {"Sparsity by channels": _sparsity, "Torch-Pruning": TorchPruning}
+    removers: dict[str, Callable[..., Optimizer]] = {
+        "Sparsity by channels": _sparsity,
+        "Torch-Pruning": TorchPruning,
+    }
     contenders = [
         Contender(name, partial(make, example=example, level=case.level), options)
         for name, make in removers.items()
@@ -96,7 +99,9 @@ def run_speed(study: Study, task: Task, case: Case) -> None:
         x = make()
         files = [onnx_runtime.export(model, x) for model in (wide, small)]
         sizes = {kind: [len(file[kind]) for file in files] for kind in files[0]}
-        runs = {"torch": [partial(model, x) for model in (wide, small)]}
+        runs: dict[str, list[Callable[[], object]]] = {
+            "torch": [partial(model, x) for model in (wide, small)]
+        }
         runs |= {kind: [onnx_runtime.runner(file[kind], x) for file in files] for kind in sizes}
         for kind, pair in runs.items():
             before, after = timing.interleave([partial(timing.seconds, f) for f in pair], ROUNDS)

@@ -61,7 +61,7 @@ def _pat(model: nn.Module, level: float, total_steps: int, lr: float) -> Optimiz
     return pruning_aware(model, level, total_steps, lr, weight_decay=WEIGHT_DECAY)
 
 
-RIVALS = {
+RIVALS: dict[str, Callable[..., Optimizer]] = {
     "magnitude": partial(_gradual, score="magnitude"),
     "lamp": partial(_gradual, score="lamp"),
     "pat": _pat,
