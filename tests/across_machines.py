@@ -69,6 +69,17 @@ def train(build, dtype=torch.float32):
     return [new.double() - old.double() for new, old in zip(after, before, strict=True)]
 
 
+def train_rows(build):
+    """Step an embedding with sparse gradients, in which rows repeat."""
+    table = nn.Embedding.from_pretrained(noise((50, 37), 0), freeze=False, sparse=True)
+    optimizer = build(table.parameters(), lr=0.1)
+    for step in range(3):
+        optimizer.zero_grad()
+        table(torch.arange(20) ** (step + 1) % 50).backward(noise((20, 37), step))
+        optimizer.step()
+    return [table.weight.detach()]
+
+
 def cases():
     found = {f"sparse: {name}": partial(infer, *layer) for name, layer in LAYERS.items()}
     for case in support.ELEMENTWISE + support.ON_SETS:
@@ -78,6 +89,8 @@ def cases():
         found[f"step: AdamW on {dtype}"] = partial(train, wf.AdamW, dtype)
     for name, build in MORE_STEPS.items():
         found[f"step: more, {name}"] = partial(train, build)
+    for build in (wf.SGD, wf.Adagrad):
+        found[f"step: sparse rows, {build.__name__}"] = partial(train_rows, build)
     return found
 
 

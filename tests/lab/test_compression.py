@@ -8,6 +8,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+import wolfling as wf
 from wolfling.compress import prune
 from wolfling.lab import Contender, evaluate, models, train
 from wolfling.lab.cli import app
@@ -45,6 +46,7 @@ def test_a_point_is_what_training_and_pruning_by_hand_give(task, tmp_path):
     dense, point = study.points
     assert point.seeds[1].test == evaluate(prune(model, 0.99), task, task.test)
     assert point.seeds[1].file_bytes < dense.seeds[1].file_bytes / 3
+    assert point.seeds[1].sparsity == pytest.approx(1 - wf.summary(prune(model, 0.99)).total.kept)
 
 
 def test_the_rate_that_validates_best_is_chosen_past_one_that_diverges(task, tmp_path):

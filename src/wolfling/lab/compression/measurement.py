@@ -36,6 +36,7 @@ class Measurement:
     """A compressed model.
 
     Attributes:
+        sparsity: The share of the whole model's parameters that are zero or gone.
         file_bytes: The size of the file that `save_pruned` writes.
         inference_ms: The median time for one test batch.
         speedup: The time before compression over that time, from interleaved rounds.
@@ -43,6 +44,7 @@ class Measurement:
 
     validation: Scores
     test: Scores
+    sparsity: float
     file_bytes: int
     inference_ms: float
     speedup: float
@@ -80,7 +82,7 @@ def measure(model: nn.Module, task: Task, by: By, levels: Sequence[float]) -> li
     """Compress a model to each level. Score each result, weigh its file and time it."""
     device = device_of(model)
     inputs = next(iter(task.test))[0].to(device)
-    found = []
+    found, total = [], sum(param.numel() for param in model.parameters())
     for level in levels:
         small = compressed(model, task, by, level)
         validation, test = (evaluate(small, task, part) for part in (task.validation, task.test))
@@ -88,5 +90,6 @@ def measure(model: nn.Module, task: Task, by: By, levels: Sequence[float]) -> li
         size = len(encode(fast if by == "filter" else small))
         trials = [partial(seconds, partial(m.eval(), inputs), device.type) for m in (model, fast)]
         before, after = map(median, interleave(trials, ROUNDS))
-        found.append(Measurement(validation, test, size, 1e3 * after, before / after))
+        sparsity = 1 - sum(int(param.count_nonzero()) for param in small.parameters()) / total
+        found.append(Measurement(validation, test, sparsity, size, 1e3 * after, before / after))
     return list(map(asdict, found))

@@ -43,6 +43,7 @@ def row(compression: Compression, point: Point) -> Row:
     return {
         "method": point.method,
         _REMOVED[compression.by]: _percent(point.level),
+        "of the whole model": f"{fmean(m.sparsity for m in found):.1%}" if found else None,
         "lr": point.lr,
         compression.task.metric: score,
         "against dense": score.mean - dense.mean if score and dense and point.level else None,
