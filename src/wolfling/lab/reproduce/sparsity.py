@@ -38,9 +38,9 @@ CASES = {
     "mobilenet": Case(0.95, [1e-2, 2e-2], [1e-2, 2e-2]),
     "cifar10": Case(0.95, [1e-2], [1e-2]),
     "char-transformer": Case(0.9, [6e-3], [1e-2]),
-    "minilm": Case(0.8, [1e-4], [1e-4, 3e-4]),
+    "minilm": Case(0.8, [1e-4, 2e-4], [1e-4, 3e-4]),
     "minilm-embeddings": Case(0.7, [1e-4], [3e-4]),
-    "distilgpt2": Case(0.7, [1e-4], [5e-4, 1.5e-3]),
+    "distilgpt2": Case(0.7, [1e-4, 3e-4], [5e-4, 1.5e-3]),
 }
 
 
