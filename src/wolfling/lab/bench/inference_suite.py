@@ -15,17 +15,16 @@ from torch import Tensor, nn
 import wolfling as wf
 from wolfling.lab.bench import onnx_runtime
 from wolfling.lab.bench.inference_cases import LAYERS, MODELS, Case
-from wolfling.lab.bench.tables import Table, Times, fastest, ratio_note, speedup, time_in_turns
+from wolfling.lab.bench.tables import Table, Times, fastest, ratio_note, speedup, time_across_pools
 from wolfling.lab.errors import InputError
 from wolfling.lab.report import Estimate, Row
-from wolfling.lab.timing import seconds
 from wolfling.lab.training import seed_generators
 
 LEVELS = (70, 90, 95)
 """The percentages of zeros, which lie at random in every linear and convolutional layer."""
 
 _ONNX, _INT8 = "ONNX Runtime, fp32", "ONNX Runtime, int8"
-_SETTLE = 0.04  # Seconds for an idle pool to stop spinning, or a woken one to spread over cores.
+
 
 Work = Callable[[], object]
 
@@ -131,22 +130,5 @@ def _with_csr(layer: Any, x: Tensor) -> Work:
     return partial(torch.addmm, bias[:, None], weight, x.T.contiguous())
 
 
-@torch.inference_mode()
 def _time(work: Mapping[str, Work], rounds: int) -> Times:
-    """Interleave, and let one runtime's threads fall asleep before another's are timed."""
-    awake = ""
-
-    def trial(name: str) -> float:
-        nonlocal awake
-        pool = name if name in (_ONNX, _INT8) else "torch"
-        if pool != awake and torch.get_num_threads() > 1:
-            time.sleep(_SETTLE)
-            settled = time.perf_counter() + _SETTLE
-            while time.perf_counter() < settled:
-                work[name]()
-        awake = pool
-        first = seconds(work[name])  # It also brings the weights back into the cache.
-        repeats = max(1, min(200, int(0.01 / first)))
-        return statistics.median(seconds(work[name]) for _ in range(repeats))
-
-    return time_in_turns({name: partial(trial, name) for name in work}, rounds)
+    return time_across_pools(work, rounds, own_pools=(_ONNX, _INT8))

@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 
 import wolfling as wf
 from wolfling.compress.pruned_file import encode
-from wolfling.lab import timing
 from wolfling.lab.bench import onnx_runtime
+from wolfling.lab.bench.tables import time_across_pools
 from wolfling.lab.compression.torch_pruning import TorchPruning
 from wolfling.lab.contenders import Contender
 from wolfling.lab.report import Row, Section
@@ -104,7 +104,10 @@ def run_speed(study: Study, task: Task, case: Case) -> None:
         }
         runs |= {kind: [onnx_runtime.runner(file[kind], x) for file in files] for kind in sizes}
         for kind, pair in runs.items():
-            before, after = timing.interleave([partial(timing.seconds, f) for f in pair], ROUNDS)
+            work = dict(zip(("dense", "shrunk"), pair, strict=True))
+            before, after = time_across_pools(
+                work, ROUNDS, () if kind == "torch" else work
+            ).values()
             ratios = sorted(old / new for old, new in zip(before, after, strict=True))
             dense_bytes, shrunk_bytes = sizes.get(kind, ("", ""))
             rows.append(
