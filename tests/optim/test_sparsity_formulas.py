@@ -19,7 +19,7 @@ class Reference:
         self.decay = options["weight_decay"] if cls is torch.optim.AdamW else 0
         self.x = [z.detach().clone() for z in self.z]
         self.norm = np.array([float(x.norm()) for x in self.x])
-        self.travel, self.mean = np.zeros((2, len(weights)))
+        self.travel, self.mean, self.is_table = np.zeros((3, len(weights)))
         self.density = np.ones(len(weights))
 
     @torch.no_grad()
@@ -32,9 +32,12 @@ class Reference:
         for i, z in enumerate(self.z):
             z += (self.x[i] != 0) * (z - decayed[i]) * (max(self.density[i], 0.01) ** -0.25 - 1)
             roots.append(self.optimizer.state[z].get("exp_avg_sq", torch.zeros_like(z)).sqrt())
-            sensitivity = roots[i] / self.mean[i] + 0.1 if self.mean[i] else 1
+            sensitivity = (
+                roots[i] / self.mean[i] + 0.1 if self.mean[i] and not self.is_table[i] else 1
+            )
             saliencies.append(z.abs() * (1 - rigidity[i] + rigidity[i] * sensitivity))
-        scores = [saliency / norm for saliency, norm in zip(saliencies, self.norm, strict=True)]
+        factors = (1 + 2 * rigidity * self.is_table) / self.norm
+        scores = [saliency * factor for saliency, factor in zip(saliencies, factors, strict=True)]
         ascending = torch.cat([score.flatten() for score in scores]).sort().values
         level = 1 - (1 - LEVEL) ** min(1, 2 * t / STEPS)
         threshold = ascending[round(level * len(ascending))]
@@ -44,6 +47,7 @@ class Reference:
             self.x[i] = z * kept * (rigidity[i] + (1 - rigidity[i]) * shrink)
             self.norm[i] = self.norm[i] ** 0.8 * float(saliencies[i][kept].norm()) ** 0.2
             self.density[i], self.mean[i] = kept.double().mean(), roots[i].mean()
+            self.is_table[i] = 0 < (roots[i] > 0).double().mean() < 0.9
             self.travel[i] += self.lr / float(z.square().mean().sqrt())
 
 
@@ -58,6 +62,7 @@ def test_every_step_follows_the_formulas(backend, name, options, lr):
     for t in range(1, STEPS + 1):
         for i, weight in enumerate(weights):
             weight.grad = (noise(weight.shape, 10 * t + i) * noise(weight.shape, 7).exp()).double()
+        weights[2].grad[6 * t :] = 0  # More of its rows are reached on each step.
         reference.step([weight.grad for weight in weights], t)
         optimizer.step()
         for weight, expected in zip(weights, reference.x, strict=True):
@@ -74,3 +79,13 @@ def test_only_fine_tuning_prefers_the_weights_with_large_gradients(lr, is_rigid)
         optimizer.step()
     share = weight[:, ::2].count_nonzero() / weight.count_nonzero()
     assert share > 0.99 if is_rigid else 0.4 < share < 0.6
+
+
+def test_fine_tuning_keeps_as_much_of_the_tokens_that_it_never_meets():
+    table = nn.Embedding(200, 32)
+    optimizer = wf.AdamW(table.parameters(), lr=1e-4, sparsity=wf.Sparsity(0.7, 20))
+    for t in range(20):
+        optimizer.zero_grad()
+        table(torch.arange(50)).backward(noise((50, 32), t))
+        optimizer.step()
+    assert 0.27 < table.weight[50:].count_nonzero() / table.weight[50:].numel() < 0.33

@@ -20,9 +20,12 @@ from wolfling.rules.base import SCALAR, Move, Options, Slot, State
 from wolfling.selection import is_covered
 
 _FITTED = 1
+_START_AT_ZERO = "mean_gradient", "reached", "travel"
 _LEAST_NORM = 1e-12  # A tensor that starts at zero has kept nothing yet.
 _LEAST_DENSITY = 0.01  # So that no move grows by more than about 3 times.
 _LEAST_SENSITIVITY = 0.1  # A weight that no batch has used so far may still be needed.
+_LEAST_REACHED = 0.9  # A tensor is a table while less of it than this has had a gradient.
+_TABLE_BONUS = 2.0  # A rigid table's scores are raised by this multiple of themselves.
 _MEMORY = 0.8  # The share of a tensor's kept norm, in logarithms, that each step carries over.
 
 
@@ -40,6 +43,15 @@ def rigidity(s: State) -> Value:
     return 1 / (1 + s["travel"] * s["travel"])
 
 
+def is_table(s: State) -> Value:
+    """Whether the batches use only a part of the tensor, as they do of an embedding.
+
+    Its gradients then tell which tokens have come up, not which ones matter. And a row that is
+    seldom trained cannot recover, so a rigid table gets a larger share of the budget.
+    """
+    return (s["reached"] > 0) & (s["reached"] < _LEAST_REACHED)
+
+
 def gradient_size(spec: StepSpec, s: State) -> Value:
     """The root of the rule's second moment, or 0 if it has none."""
     return ops.sqrt(s[spec.rule.second_moment]) if spec.rule.second_moment else 0.0
@@ -47,14 +59,15 @@ def gradient_size(spec: StepSpec, s: State) -> Value:
 
 def saliency(spec: StepSpec, s: State, z: Value) -> Value:
     """A magnitude, weighted in a rigid tensor by how large its gradients are for that tensor."""
-    share = where(s["mean_gradient"] > 0, rigidity(s), 0.0)
+    share = where((s["mean_gradient"] > 0) & ~is_table(s), rigidity(s), 0.0)
     relative = gradient_size(spec, s) * ops.ratio(share, s["mean_gradient"])
     return abs(z) * (relative + (1 - share + _LEAST_SENSITIVITY * share))
 
 
 def score(spec: StepSpec, s: State, z: Value) -> Value:
     """LAMP's score: a saliency over the norm of those that its tensor keeps."""
-    return ops.single(saliency(spec, s, z) * (1 / ops.maximum(s["kept_norm"], _LEAST_NORM)))
+    bonus = where(is_table(s), 1 + _TABLE_BONUS * rigidity(s), 1.0)
+    return ops.single(saliency(spec, s, z) * (bonus / ops.maximum(s["kept_norm"], _LEAST_NORM)))
 
 
 def sample_scores(spec: StepSpec, s: State, o: Options) -> dict[str, Value]:
@@ -85,11 +98,13 @@ def keep_largest(spec: StepSpec, s: State, o: Options) -> dict[str, Value]:
     s["owed"] = z - x
     follow_weights(s, o)
     saliencies = saliency(spec, s, kept)
+    size = gradient_size(spec, s) if spec.rule.second_moment else 0 * abs(x)
     return {
         "kept": dot(kept != 0, 1),
         "kept_squares": dot(saliencies, saliencies),
         "squares": dot(z, z),
-        "gradients": dot(gradient_size(spec, s), 1) if spec.rule.second_moment else dot(z, 0),
+        "gradients": dot(size, 1),
+        "reached": dot(size > 0, 1),
     }
 
 
@@ -99,6 +114,7 @@ def track(spec: StepSpec, s: State, o: Options) -> None:
     s["kept_norm"] = where(old * new > 0, old**_MEMORY * new ** (1 - _MEMORY), new)
     s["density"] = s.argument("kept") / s.count
     s["mean_gradient"] = s.argument("gradients") / s.count
+    s["reached"] = s.argument("reached") / s.count
     s["travel"] = s["travel"] + ops.ratio(o.lr, ops.sqrt(s.argument("squares") / s.count))
 
 
@@ -113,7 +129,7 @@ class Sparse(Method):
     @property
     def slots(self) -> dict[str, Slot]:
         # A pruned weight lives in what is owed, where int8's rounding would bury its moves.
-        scalars = dict.fromkeys(("kept_norm", "density", "mean_gradient", "travel"), SCALAR)
+        scalars = dict.fromkeys(("kept_norm", "density", *_START_AT_ZERO), SCALAR)
         return {"owed": Slot(least_precision=torch.bfloat16), **scalars}
 
     @property
@@ -140,5 +156,5 @@ class Sparse(Method):
     def fit(self, weight: Tensor, state: Mapping[str, Any]) -> tuple[Tensor, dict[str, float]]:
         working = torch.promote_types(weight.dtype, torch.float32)
         norm = float(torch.linalg.vector_norm(weight, dtype=working))
-        scalars = {"kept_norm": norm, "density": 1, "mean_gradient": 0, "travel": 0}
+        scalars = {"kept_norm": norm, "density": 1, **dict.fromkeys(_START_AT_ZERO, 0)}
         return weight, {"fitted_to": _FITTED, "owed": 0, **scalars}

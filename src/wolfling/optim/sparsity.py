@@ -43,7 +43,10 @@ class Sparsity:
     Here `v` is the rule's second moment; without one, `a = |z|`. A tensor's rigidity
     `ρ = 1/(1 + (Σ lr/rms(z))²)` stays near 1 in fine-tuning and soon falls to 0 from scratch. At 0,
     the score is LAMP (Lee et al. 2021) and the threshold is Feather's (Glentis Georgoulakis et al.
-    2023). Groups with equal `Sparsity` share one budget, and `"sparsity": None` leaves one dense.
+    2023). While a tenth of a tensor has never had a gradient, as in an embedding, `a = |z|` and its
+    scores are multiplied by `1 + 2ρ`.
+
+    Groups with equal `Sparsity` share one budget, and `"sparsity": None` leaves one dense.
 
     Args:
         level: The share of the covered weights that ends at zero. Covered are the trainable tensors
