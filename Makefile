@@ -26,6 +26,6 @@ gpu: .venv/dev
 # Each of these files records that an extra is installed.
 .venv/lab .venv/dev .venv/docs: .venv/%: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q torch==2.13.0
-	$(BIN)/pip install -q -e ".[$*]"
+	$(BIN)/pip install -q --no-compile torch==2.13.0
+	$(BIN)/pip install -q --no-compile -e ".[$*]"
 	touch $@

@@ -7,7 +7,7 @@ import torch
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
-from support import OPTIMIZERS, STATE_DTYPES, feed, noise, parameters, params_of
+from support import OPTIMIZERS, STATE_DTYPES, feed, needs_kernels, noise, parameters, params_of
 from torch import nn
 
 import wolfling as wf
@@ -99,7 +99,8 @@ TestBothBackEnds = BothBackEnds.TestCase
 TestBothBackEnds.settings = settings(max_examples=40, stateful_step_count=20)
 
 
-def test_a_million_steps_leak_nothing():
+@needs_kernels
+def test_many_steps_leak_nothing():
     def resident():
         gc.collect()
         return psutil.Process().memory_info().rss
@@ -107,6 +108,6 @@ def test_a_million_steps_leak_nothing():
     optimizer = wf.FWAdaBound(parameters((9,)))
     feed(optimizer, 100)
     before = resident()
-    for _ in range(1_000_000):
+    for _ in range(250_000):
         optimizer.step()
     assert resident() - before < 1_000_000

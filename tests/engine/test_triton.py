@@ -44,7 +44,7 @@ def test_every_rule_matches_plain_torch(name, small):
             for backend in ("triton", "torch")
         )
         differs = ~torch.isclose(ours, plain, rtol=0, atol=1e-6)
-        # A last bit of arithmetic can tip the rounding of small state.
+        # A last bit of arithmetic can tip the rounding of low-precision state.
         assert differs.float().mean() <= (0 if state_dtype == torch.float32 else 0.002)
 
 

@@ -31,14 +31,14 @@ LAYOUTS = {
 }
 
 
-# Where a vertex is one weight, the rounding of small state may pick another.
+# Where a vertex is one weight, the rounding of low-precision state may pick another.
 every_steady_build = pytest.mark.parametrize(
     "build", [one for one in ELEMENTWISE + ON_SETS if not re.search("(8|16)-(L1|Simplex)", one.id)]
 )
 
 
 def assert_same_move(build, result, expected, start):
-    """Equal to rounding: of the arithmetic, or of small state."""
+    """Equal to rounding: of the arithmetic, or of low-precision state."""
     small = build.keywords["state_dtype"] != torch.float32
     assert (result - expected).norm() <= (0.35 if small else 1e-3) * (expected - start).norm()
 
