@@ -8,7 +8,16 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ELEMENTWISE, feed, identical, noise, parameters, params_of, snapshot
+from support import (
+    ELEMENTWISE,
+    feed,
+    identical,
+    needs_kernels,
+    noise,
+    parameters,
+    params_of,
+    snapshot,
+)
 from torch import nn
 from zoo import build as build_model
 from zoo import every_model, run
@@ -195,6 +204,7 @@ def test_a_bad_gradient_is_refused_before_anything_changes(backend):
     assert optimizer.state_dict()["param_groups"] == groups
 
 
+@needs_kernels
 def test_it_adds_one_buffer_a_weight_and_no_temporary():
     optimizer = wf.Adam(parameters((600, 600)), sparsity=wf.Sparsity(0.9, 2))
     feed(optimizer, 2)

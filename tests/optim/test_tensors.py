@@ -15,6 +15,7 @@ from support import (
     every_elementwise_build,
     feed,
     identical,
+    needs_kernels,
     noise,
     parameters,
     snapshot,
@@ -212,6 +213,7 @@ def test_zero_gradients_leave_everything_finite(build):
     assert all(value.isfinite().all() for value in snapshot(optimizer)[0].values())
 
 
+@needs_kernels
 def test_the_fused_step_allocates_no_tensor():
     optimizer = wf.FWAdaBound(parameters((300, 300)))
     feed(optimizer, 1)
