@@ -51,6 +51,7 @@ class AddressTable:
     def __init__(self, entries: list[Entry], buffers: Buffers) -> None:
         self.entries, self.buffers = entries, buffers
         self.words = np.zeros((len(entries), len(HEADER) + len(buffers)), np.int64)
+        self.positions = np.array([entry.position for entry in entries], np.int64)
         self.has_grad = np.zeros(len(entries), np.bool_)
         self.counts = np.array([entry.count for entry in entries], np.int64)
         self.chunks = -(-self.counts // CHUNK)

@@ -100,7 +100,7 @@ class Budget:
         thresholds, ties, is_empty = chosen = np.zeros((3, len(among)))
         for (pool, search), rows in zip(searches, _by_pool(finds, pools), strict=True):
             if not search.is_zero:
-                threshold, kept = _largest(rows, search.k - _sums(pool, above)[0])
+                threshold, kept = _largest(rows, search.k - _sum(above, pool))
                 search.remember(threshold)
                 thresholds[pool], is_empty[pool] = threshold, above[pool] == 0
                 is_empty[kept[:, _TENSOR].astype(np.int64)] = False
@@ -118,22 +118,25 @@ def _count(
     while pending:
         among = np.zeros(len(plan.params), np.bool_)
         for pool, search in pending:
-            among[pool], (low[pool], high[pool]) = True, search.bounds()
+            among[pool] = True
+            low[pool], high[pool] = search.bounds()
         capacity = sum(search.capacity for _, search in pending)
         arguments: Arguments = {"low": low, "high": high, "capacity": capacity}
         answers = plan.run(sparse.count_scores, tensors, among, arguments)
         over, inside = (plan.add_over_shards(answers[name]) for name in ("above", "inside"))
-        missed = [(p, s) for p, s in pending if not s.observe(*_sums(p, over, inside))]
-        if inside.sum() <= capacity or not missed:  # Or else a crowded pool cut the others' lists.
-            for pool, _ in (pending := missed):
-                among[pool] = False
-            above[among], found = over[among], answers["found"]
-            lists.append(found[among[found[:, _TENSOR].astype(np.int64)]] if missed else found)
+        missed = [(p, s) for p, s in pending if not s.observe(_sum(over, p), _sum(inside, p))]
+        if missed and inside.sum() > capacity:
+            continue  # A crowded pool has cut the others' lists short.
+        for pool, _ in missed:
+            among[pool] = False
+        above[among], found = over[among], answers["found"]
+        lists.append(found[among[found[:, _TENSOR].astype(np.int64)]] if missed else found)
+        pending = missed
     return above, np.concatenate(lists)
 
 
-def _sums(pool: NDArray[np.int64], *counts: Table) -> list[int]:
-    return [int(sum(one[pool].tolist())) for one in counts]
+def _sum(counts: Table, pool: NDArray[np.int64]) -> int:
+    return int(sum(counts[pool].tolist()))
 
 
 def _total(plan: Plan, positions: Iterable[int]) -> int:

@@ -20,9 +20,14 @@ REMOVED = "sparsity_removed"
 """A group's key for the channels that have gone: JSON with a list for each group of channels."""
 
 
+def cubic_ramp(progress: float) -> float:
+    """Rise from 0 to 1 as `progress` does, fast at first (Zhu and Gupta 2017), and stay there."""
+    return 1 - (1 - min(1, progress)) ** 3
+
+
 def share_at(step: int, total_steps: int) -> float:
     """Rise along a cubic from 0 to 1, which is reached at the middle of the run."""
-    return 1 - (1 - min(1, 2 * step / total_steps)) ** 3 if total_steps else 1
+    return cubic_ramp(2 * step / total_steps) if total_steps else 1
 
 
 def by_place(groups: list[Group]) -> dict[str, Tensor]:

@@ -39,7 +39,6 @@ class Launch:
         self.programs = [entry.step.programs[stage] for entry in self.entries]
         self.kernel = compile_program(self.programs[0], table.buffers, worker)
         self.layout = layout = self.kernel.layout
-        self.positions = np.array([entry.position for entry in self.entries], np.int64)
         self.scalars = np.zeros((len(self.entries), len(layout.scalars)))
         self.temporaries = np.zeros((len(self.entries), len(layout.temporaries)), np.int64)
         self.partials = np.zeros((table.chunks.sum(), len(layout.partials)))
@@ -72,7 +71,7 @@ class Launch:
         self.job[_GRAIN] = threads.grain
         for name, column in self.arguments.items():
             given = arguments[name]
-            column[:] = given[self.positions] if isinstance(given, np.ndarray) else given
+            column[:] = given[self.table.positions] if isinstance(given, np.ndarray) else given
         if self.list_name:
             finds = np.empty(1 + 3 * (capacity := int(arguments["capacity"])))
             finds[0], self.job[Job.FINDS], self.job[Job.CAPACITY] = 0, finds.ctypes.data, capacity

@@ -68,9 +68,8 @@ class Watcher:
                 entry.fingerprint = blank[:]
         table.words[:, 3] = [entry.fingerprint.buffer_info()[0] for entry in entries]
         self._changed = np.zeros(len(entries), np.int64)
-        positions = np.array([entry.position for entry in entries], np.int64)
         names = np.array([id(name) for name in self._names], np.int64)
-        self._arrays = table.words, positions, table.has_grad, self._changed, names
+        self._arrays = table.words, table.positions, table.has_grad, self._changed, names
         counts = len(entries), len(table.buffers), pinned, len(step.codes), entries[0].steps_idle
         addresses = (one.ctypes.data for one in self._arrays)
         self._job = (ctypes.c_int64 * len(_Job))(*addresses, *counts)

@@ -10,6 +10,7 @@ from wolfling.compress import magnitudes
 from wolfling.compress.coverage import covered
 from wolfling.compress.structured.choosing import By, covered_channels
 from wolfling.coupling import Channels
+from wolfling.optim.channel_removal import cubic_ramp
 
 START, END = 0.1, 0.7
 """The part of the run over which sparsity rises."""
@@ -58,7 +59,7 @@ class GradualPruning(torch.optim.AdamW):
         last = int(END * plan["total"]) + 1
         interval = min(INTERVAL, plan["total"] // 20 + 1)
         if progress > 0 and (done == last or (done < last and done % interval == 0)):
-            sparsity = plan["sparsity"] * (1 - (1 - min(1, progress)) ** 3)
+            sparsity = plan["sparsity"] * cubic_ramp(progress)
             if self._channels is None:
                 magnitudes.zero_smallest(self._weights, sparsity, plan["score"])
             else:

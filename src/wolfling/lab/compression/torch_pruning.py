@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from wolfling.compress import channels
 from wolfling.coupling import ChannelGroup
 from wolfling.lab.errors import InputError
+from wolfling.optim.channel_removal import cubic_ramp
 
 
 class TorchPruning(torch.optim.AdamW):
@@ -48,7 +49,7 @@ class TorchPruning(torch.optim.AdamW):
         loss = super().step(closure)
         self._done += 1
         if progress := self._progress.get(self._done):
-            self._cut(1 - (1 - progress) ** 3)
+            self._cut(cubic_ramp(progress))
         return loss
 
     def _cut(self, share: float) -> None:
