@@ -4,7 +4,7 @@ import torch
 import zoo
 
 import wolfling as wf
-from wolfling.inference.layers import SparseLayer
+from wolfling.layers.layers import SparseLayer
 
 
 @torch.no_grad()

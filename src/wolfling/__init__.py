@@ -12,8 +12,8 @@ from wolfling.compress import (
     sparse_groups,
     summary,
 )
-from wolfling.coupling import Channels
-from wolfling.inference import to_sparse
+from wolfling.layers import to_sparse
+from wolfling.model.channels import Channels
 from wolfling.optim.adaptive import AdaBound, AdaHMG, DiffGrad
 from wolfling.optim.backward import step_in_backward
 from wolfling.optim.base import Optimizer
@@ -23,7 +23,6 @@ from wolfling.optim.muon import Muon
 from wolfling.optim.muon_groups import muon_groups
 from wolfling.optim.reports import Diagnosis, diagnose, state_bytes
 from wolfling.optim.sensitive import GSAdam, GSRMSprop
-from wolfling.optim.sparsity import Sparsity
 from wolfling.rules.sensitivity import GradientSensitive
 from wolfling.sets import (
     Ball,
@@ -40,6 +39,7 @@ from wolfling.sets import (
     SpectralKSupport,
     register_set,
 )
+from wolfling.sparsity.config import Sparsity
 
 __all__ = [
     "SFW",

@@ -6,7 +6,7 @@ import sys
 def main() -> None:
     """Run the command line, which needs the `lab` extra."""
     try:
-        from wolfling.lab.cli import app
+        from wolfling.cli import app
         from wolfling.lab.errors import InputError
     except ModuleNotFoundError as error:
         sys.exit(

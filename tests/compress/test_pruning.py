@@ -10,7 +10,7 @@ from torch.nn.utils import prune as reference
 
 import wolfling as wf
 from wolfling.compress import prune
-from wolfling.compress.magnitudes import zero_smallest
+from wolfling.sparsity.magnitudes import zero_smallest
 
 
 def large(model):

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from zoo import build
 
-from wolfling.selection import excluded
+from wolfling.model.selection import excluded
 
 BODY = {"body.0.weight", "body.0.bias", "body.2.weight", "body.2.bias"}
 

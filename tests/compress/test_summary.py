@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import wolfling as wf
-from wolfling.compress.tracing import unfused
+from wolfling.model.operations import unfused
 
 
 @zoo.every_model

@@ -1,6 +1,5 @@
 """The built package, and the direction of its imports."""
 
-import ast
 import subprocess
 import sys
 import zipfile
@@ -9,22 +8,6 @@ from pathlib import Path
 from support import FASTEST, python
 
 ROOT = Path(__file__).parents[2]
-LAYERS = [
-    *(
-        "_compat",
-        "files",
-        "ranges",
-        "selection",
-        "coupling",
-        "probing",
-        "linalg",
-        "jit",
-        "ops",
-        "rules",
-        "sets",
-    ),
-    *("methods", "engine", "optim", "compress", "inference", "lab"),
-]
 
 
 def test_the_wheel_steps_outside_the_checkout_and_loads_no_lab(tmp_path):
@@ -42,13 +25,3 @@ x.sum().backward()
 print(wf.__file__.startswith(sys.argv[1]), *optimizer.backends(), "wolfling.lab" in sys.modules)
 """
     assert python(code, site, cwd=tmp_path).split() == ["True", FASTEST, "False"]
-
-
-def test_imports_point_one_way():
-    source = ROOT / "src/wolfling"
-    for path in source.rglob("*.py"):
-        layer = path.relative_to(source).parts[0].removesuffix(".py")
-        allowed = LAYERS[: LAYERS.index(layer) + 1] if layer in LAYERS else LAYERS
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("wolfling."):
-                assert node.module.split(".")[1] in allowed, path

@@ -10,7 +10,7 @@ from support import identical, noise
 from torch import nn
 
 import wolfling as wf
-from wolfling.selection import is_covered
+from wolfling.model.selection import is_covered
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

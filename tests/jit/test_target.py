@@ -11,9 +11,9 @@ from torch import nn
 
 pytest.importorskip("llvmlite")
 
-from wolfling.inference import kernels, product
 from wolfling.jit import compiler, switches
 from wolfling.jit.target import describe, host
+from wolfling.layers import kernels, product
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 SKYLAKE = dict.fromkeys(("avx", "avx2", "fma", "f16c", "avx512f", "avx512vl", "avx512bw"), True)

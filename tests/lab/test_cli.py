@@ -67,7 +67,7 @@ def test_bad_input_is_one_line_without_a_traceback(tmp_path, monkeypatch):
 
 
 def test_without_the_extra_the_command_names_it(monkeypatch):
-    monkeypatch.delitem(sys.modules, "wolfling.lab.cli", raising=False)
+    monkeypatch.delitem(sys.modules, "wolfling.cli", raising=False)
     monkeypatch.setitem(sys.modules, "typer", None)
     with pytest.raises(SystemExit, match=r"'lab' extra \(typer is missing\)"):
         main()

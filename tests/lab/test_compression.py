@@ -9,9 +9,9 @@ import torch
 from typer.testing import CliRunner
 
 import wolfling as wf
+from wolfling.cli import app
 from wolfling.compress import prune
 from wolfling.lab import Contender, evaluate, models, train
-from wolfling.lab.cli import app
 from wolfling.lab.compression import compress, report
 from wolfling.lab.compression.gradual import GradualPruning
 from wolfling.lab.errors import InputError

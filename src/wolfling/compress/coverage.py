@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from wolfling.probing.copies import loose_tensors
+from wolfling.model.copies import loose_tensors
+from wolfling.model.selection import MIN_SIZE, Excluded, excluded, is_covered
 from wolfling.ranges import NON_NEGATIVE
-from wolfling.selection import MIN_SIZE, Excluded, excluded, is_covered
 
 _HOOKED = {
     "_v": "torch.nn.utils.remove_weight_norm",

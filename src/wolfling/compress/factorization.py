@@ -11,9 +11,9 @@ from wolfling.compress.layers import Factors, split
 from wolfling.compress.splittable import splittable
 from wolfling.compress.statistics import settle_statistics
 from wolfling.linalg import singular_vectors, squared_singular_values
-from wolfling.probing.copies import working_copy
+from wolfling.model.copies import working_copy
+from wolfling.model.selection import MIN_SIZE, Excluded
 from wolfling.ranges import FRACTION
-from wolfling.selection import MIN_SIZE, Excluded
 
 
 def factorize(

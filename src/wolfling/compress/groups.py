@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from wolfling.compress.coverage import covered
 from wolfling.compress.factorization import cost_per_rank, factorizable, room_for_factors
 from wolfling.compress.structured.choosing import By, covered_channels, is_by_weight
-from wolfling.optim.sparsity import Sparsity
+from wolfling.model.selection import MIN_SIZE, Excluded, is_covered
 from wolfling.ranges import BELOW_ONE, NON_NEGATIVE
-from wolfling.selection import MIN_SIZE, Excluded, is_covered
 from wolfling.sets import ConvexSet, KSupport, SpectralKSupport
+from wolfling.sparsity.config import Sparsity
 
 Groups = list[dict[str, Any]]
 Balls = Mapping[Tensor, ConvexSet | None]

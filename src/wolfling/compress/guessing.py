@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wolfling.probing.copies import working_copy
-from wolfling.probing.examples import probing
+from wolfling.model.copies import working_copy
+from wolfling.model.examples import probing
 
 _CONVOLUTIONS = (
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d),

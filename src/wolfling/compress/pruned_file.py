@@ -11,7 +11,7 @@ from wolfling.compress import file_format
 from wolfling.compress.coverage import check_model, stored_tensors
 from wolfling.compress.narrowing import original_shapes, resize
 from wolfling.files import atomic
-from wolfling.probing.copies import Model
+from wolfling.model.copies import Model
 
 
 def save_pruned(model: nn.Module, path: str | PathLike[str]) -> None:

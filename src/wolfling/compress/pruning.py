@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from wolfling.compress.coverage import check_finite, covered, named_tensors
-from wolfling.compress.magnitudes import zero_smallest
 from wolfling.compress.statistics import settle_statistics
 from wolfling.compress.structured.choosing import By, covered_channels, is_by_weight
-from wolfling.probing.copies import Model, working_copy
-from wolfling.probing.examples import peek
+from wolfling.model.copies import Model, working_copy
+from wolfling.model.examples import peek
+from wolfling.model.selection import MIN_SIZE, Excluded
 from wolfling.ranges import UNIT
-from wolfling.selection import MIN_SIZE, Excluded
+from wolfling.sparsity.magnitudes import zero_smallest
 
 
 def prune(

@@ -6,9 +6,9 @@ from torch import Tensor, nn
 
 from wolfling.compress.guessing import guess_example
 from wolfling.compress.layers import kind_of
-from wolfling.compress.tracing import Operation, unfused, watching
-from wolfling.probing.copies import working_copy
-from wolfling.probing.examples import call, probing, tensors_in
+from wolfling.model.copies import working_copy
+from wolfling.model.examples import call, probing, tensors_in
+from wolfling.model.operations import Operation, unfused, watching
 
 
 def splittable(model: nn.Module) -> set[Tensor]:

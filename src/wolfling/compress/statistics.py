@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from wolfling.compress.guessing import guess_example
-from wolfling.probing.batch_norm import inputs_to_norms, norms, recompute
+from wolfling.model.batch_norm import inputs_to_norms, norms, recompute
 
 
 def settle_statistics(original: nn.Module, changed: nn.Module, data: Iterable[Any] | None) -> None:

@@ -10,9 +10,9 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from wolfling.compress.pruned_file import contents_of, savable
 from wolfling.compress.structured import layout_rules
-from wolfling.compress.tracing import PRODUCTS, Operation, unfused, watching
-from wolfling.probing.copies import working_copy
-from wolfling.probing.examples import Example, call, probing, tensors_in
+from wolfling.model.copies import working_copy
+from wolfling.model.examples import Example, call, probing, tensors_in
+from wolfling.model.operations import PRODUCTS, Operation, unfused, watching
 
 _BUFFERS, _ACTIVATIONS = "(buffers and header)", "(between activations)"
 

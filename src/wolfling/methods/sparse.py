@@ -15,9 +15,9 @@ from wolfling import ops
 from wolfling.methods.average import follow_weights
 from wolfling.methods.base import Method, Stage
 from wolfling.methods.spec import StepSpec
+from wolfling.model.selection import is_covered
 from wolfling.ops import Value, dot, where
 from wolfling.rules.base import SCALAR, Move, Options, Slot, State
-from wolfling.selection import is_covered
 
 _FITTED = 1
 _START_AT_ZERO = "mean_gradient", "reached", "travel"

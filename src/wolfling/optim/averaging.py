@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from wolfling.probing import batch_norm
+from wolfling.model import batch_norm
 
 if TYPE_CHECKING:
     from wolfling.optim.base import Optimizer

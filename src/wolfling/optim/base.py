@@ -18,12 +18,12 @@ from wolfling._compat.tensors import set_grad_enabled, without_autocast
 from wolfling.engine.entry import RefusedError
 from wolfling.engine.phases import Stepper
 from wolfling.optim import averaging, checkpoint, options, wrappers
-from wolfling.optim.budgets import Budgets
 from wolfling.optim.groups import CLASSES, Groups
 from wolfling.optim.options import COMMON, SHARED_DEFAULTS, Group
 from wolfling.ranges import NON_NEGATIVE
 from wolfling.rules.base import Rule
 from wolfling.rules.options import Option
+from wolfling.sparsity.budgets import Budgets
 
 _PARAMS = itemgetter("params")
 

@@ -15,9 +15,9 @@ from wolfling.engine import stored, strides
 from wolfling.engine.formats import scales_of
 from wolfling.engine.traced_step import trace_step
 from wolfling.methods.spec import StepSpec
-from wolfling.optim import sparsity
 from wolfling.optim.options import SHARED_DEFAULTS, Group
 from wolfling.rules.state import COUNTER
+from wolfling.sparsity import config as sparsity
 
 FORMAT = 2
 

@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 from wolfling.engine.entry import Settings
-from wolfling.optim import options, sparsity, wrappers
+from wolfling.optim import options, wrappers
 from wolfling.optim.options import Group
 from wolfling.optim.reader import Reader
+from wolfling.sparsity import config as sparsity
 
 if TYPE_CHECKING:
     from wolfling.optim.base import Optimizer

@@ -15,7 +15,7 @@ from wolfling.sets import ConvexSet
 from wolfling.sets.registry import from_text, to_text
 
 if TYPE_CHECKING:
-    from wolfling.optim.sparsity import Sparsity
+    from wolfling.sparsity.config import Sparsity
 
 Group: TypeAlias = dict[str, Any]
 Rate: TypeAlias = float | torch.Tensor

@@ -14,12 +14,12 @@ from wolfling.methods.base import FREE, Method
 from wolfling.methods.frank_wolfe import FrankWolfe
 from wolfling.methods.projected import Projected
 from wolfling.methods.spec import StepSpec
-from wolfling.optim import sparsity
 from wolfling.optim.options import COMMON, SHARED, Group, factor_of
 from wolfling.ranges import Range
 from wolfling.rules.base import Rule
 from wolfling.rules.options import Option, Pair, Static
 from wolfling.sets.registry import from_text
+from wolfling.sparsity import config as sparsity
 
 _FINITE = Range(-math.inf, ends="()")
 _SCHEDULED = {"lr": "initial_lr", "momentum": "max_momentum", "beta1": "max_momentum"}

@@ -12,10 +12,10 @@ from wolfling._compat.optimizers import inner_tensors
 from wolfling.engine import shards, stored, strides
 from wolfling.engine.formats import working_dtype
 from wolfling.methods.constrained import Constrained
-from wolfling.optim import sparsity
 from wolfling.optim.backward import SpentGradient
 from wolfling.optim.base import Optimizer
 from wolfling.optim.options import Group
+from wolfling.sparsity import config as sparsity
 
 
 def state_bytes(optimizer: torch.optim.Optimizer) -> int:

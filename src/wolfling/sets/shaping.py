@@ -6,8 +6,8 @@ from typing import ClassVar
 from torch import Tensor
 
 from wolfling import ops
+from wolfling.model.selection import MIN_SIZE, is_covered
 from wolfling.ranges import FRACTION, NON_NEGATIVE
-from wolfling.selection import MIN_SIZE, is_covered
 from wolfling.sets.base import Ball, FusedOracle, l2_size
 
 

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from wolfling.compress.coverage import named_tensors
 from wolfling.compress.narrowing import resize
 from wolfling.compress.structured.rules import is_elementwise
-from wolfling.compress.tracing import Operation, watching
-from wolfling.coupling import ChannelGroup, kept_indices
-from wolfling.probing.copies import Model, working_copy
-from wolfling.probing.examples import Example, call, mapped, probing, tensors_in
+from wolfling.model.channels import ChannelGroup, kept_indices
+from wolfling.model.copies import Model, working_copy
+from wolfling.model.examples import Example, call, mapped, probing, tensors_in
+from wolfling.model.operations import Operation, watching
 
 Removal = Mapping[ChannelGroup, Tensor]
 """The indices of the channels that go from each group."""

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from wolfling.compress.coverage import check_direct, check_model, named_tensors
 from wolfling.compress.guessing import guess_example
 from wolfling.compress.structured.shrinking import channels
-from wolfling.coupling import Channels
-from wolfling.probing.examples import Example
-from wolfling.selection import MIN_SIZE, Excluded, excluded
+from wolfling.model.channels import Channels
+from wolfling.model.examples import Example
+from wolfling.model.selection import MIN_SIZE, Excluded, excluded
 
 By = Literal["weight", "filter"] | Channels
 

@@ -11,10 +11,10 @@ from torch import nn
 from wolfling.compress.coverage import named_tensors, stored_tensors
 from wolfling.compress.structured import rules
 from wolfling.compress.structured.labels import Ids, Labels
-from wolfling.compress.tracing import Operation, unfused, watching
-from wolfling.coupling import ChannelGroup, Span, Whole, layer_of
-from wolfling.probing.copies import working_copy
-from wolfling.probing.examples import Example, call, probing, tensors_in
+from wolfling.model.channels import ChannelGroup, Span, Whole, layer_of
+from wolfling.model.copies import working_copy
+from wolfling.model.examples import Example, call, probing, tensors_in
+from wolfling.model.operations import Operation, unfused, watching
 
 UNREACHED = "which the example does not reach, may read them"
 

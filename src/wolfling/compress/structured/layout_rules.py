@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from wolfling.compress.structured.labels import FIXED, Axis, Ids, Labels
-from wolfling.compress.tracing import Operation
+from wolfling.model.operations import Operation
 
 _INDEXED = "the model picks some of them by index"
 

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from wolfling.compress.structured import layout_rules as layout
 from wolfling.compress.structured.labels import FIXED, Axis, Labels
-from wolfling.compress.tracing import PRODUCTS, Operation
-from wolfling.probing.examples import tensors_in
+from wolfling.model.examples import tensors_in
+from wolfling.model.operations import PRODUCTS, Operation
 
 NOT_UNDERSTOOD = "which is not understood"
 

@@ -10,9 +10,9 @@ from wolfling.compress.coverage import check_model, named_tensors
 from wolfling.compress.structured.checking import WHEN_NARROWER, failures, narrowed
 from wolfling.compress.structured.grouping import UNREACHED, trace_groups
 from wolfling.compress.structured.rules import NOT_UNDERSTOOD
-from wolfling.coupling import ChannelGroup, Channels, Whole
-from wolfling.probing.copies import Model
-from wolfling.probing.examples import Example
+from wolfling.model.channels import ChannelGroup, Channels, Whole
+from wolfling.model.copies import Model
+from wolfling.model.examples import Example
 
 
 def channels(model: nn.Module, example: Example) -> Channels:

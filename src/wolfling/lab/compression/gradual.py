@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wolfling.compress import magnitudes
 from wolfling.compress.coverage import covered
 from wolfling.compress.structured.choosing import By, covered_channels
-from wolfling.coupling import Channels
-from wolfling.optim.channel_removal import cubic_ramp
+from wolfling.model.channels import Channels
+from wolfling.sparsity import magnitudes
+from wolfling.sparsity.channel_removal import cubic_ramp
 
 START, END = 0.1, 0.7
 """The part of the run over which sparsity rises."""

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from wolfling.compress import factorize, prune, shrink
 from wolfling.compress.pruned_file import encode
-from wolfling.inference import to_sparse
 from wolfling.lab.scores import Scores, device_of, evaluate, on_device
 from wolfling.lab.task import Task
 from wolfling.lab.timing import interleave, seconds
 from wolfling.lab.training import BATCH_NORM_BATCHES, seed_generators
+from wolfling.layers import to_sparse
 
 By = Literal["weight", "filter", "rank"]
 

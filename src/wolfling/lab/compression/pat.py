@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from wolfling.lab.compression.gradual import END, START
 from wolfling.lab.errors import InputError
-from wolfling.selection import is_covered
+from wolfling.model.selection import is_covered
 
 
 def pruning_aware(

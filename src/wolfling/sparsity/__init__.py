@@ -1,0 +1,1 @@
+"""Training to an exact share of zeros."""

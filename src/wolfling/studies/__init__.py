@@ -1,0 +1,1 @@
+"""The project's own evidence: `wolfling reproduce` and `wolfling bench`."""

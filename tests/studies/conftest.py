@@ -1,0 +1,1 @@
+from lab_fixtures import files, pixels, results, toy, write  # noqa: F401
