@@ -68,6 +68,13 @@ def collect(condition: Traced, x: Traced) -> Value:
     return Traced(Node(Barrier.COLLECT, nodes))
 
 
+def count_and_list(scores: Traced, low: Traced, high: Traced) -> dict[str, Value]:
+    """One pass of the search in `engine/topk.py`: what lies above a range, and what inside it."""
+    above = scores > high
+    inside = (scores >= low) & ~above
+    return {"above": dot(above, 1), "inside": dot(inside, 1), "found": collect(inside, scores)}
+
+
 def sample(x: Traced, span: Traced) -> Value:
     """`collect` the first `span` entries of each `SAMPLE_PERIOD`. Kernels read no others."""
     index, count = Traced(Node(Leaf.INDEX, kind=INT, extent=Extent.FIELD)), to_count(span)
