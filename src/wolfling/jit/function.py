@@ -1,0 +1,215 @@
+"""Writes the control flow and memory accesses of a function. Its arithmetic is in `values`.
+
+f = Function(module, "double", POINTER, I64)
+x, count = f.args
+with f.loop(0, count) as i:
+    f.put(2 * f.get(x, F32, i), x, i)
+f.finish()
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from llvmlite import ir
+
+from wolfling.jit import threads, values
+from wolfling.jit.values import F32, I32, I64, POINTER, VOID, Operand, Value, element_of, vector
+
+
+class Variable:
+    """A value that changes in loops and branches. The optimiser keeps it in a register."""
+
+    def __init__(self, function: "Function", kind: ir.Type) -> None:
+        self._function, self._memory, self.type = function, function.array(kind), kind
+
+    @property
+    def value(self) -> Value:
+        return self._function.get(self._memory, self.type)
+
+    @value.setter
+    def value(self, new: Operand) -> None:
+        self._function.put(self._function.convert(new, self.type), self._memory)
+
+
+class Function:
+    """One function of a module. Indices count elements, and may be Python's integers."""
+
+    def __init__(
+        self, module: ir.Module, name: str, *args: ir.Type, returns: ir.Type = VOID
+    ) -> None:
+        self.module = module
+        self.llvm = ir.Function(module, ir.FunctionType(returns, args), name)
+        self.llvm.attributes.add("nounwind")
+        self.builder = ir.IRBuilder(self.llvm.append_basic_block())
+        self.args = [Value(self.builder, arg) for arg in self.llvm.args]
+
+    def finish(self, result: Operand = None, *, internal: bool = False) -> "Function":
+        """End the function. An `internal` one has only generated callers, and is not inlined."""
+        self.leave(result)
+        if internal:
+            self.llvm.linkage = "internal"
+            self.llvm.attributes.add("noinline")
+        return self
+
+    # Values
+
+    def convert(self, operand: Operand, kind: ir.Type) -> Value:
+        """Like `Value.to`, but it also takes a Python number, or a list with one for each lane."""
+        return values.convert(self.builder, operand, kind)
+
+    def lane_numbers(self, lanes: int, element: ir.Type = I32) -> Value:
+        return self.convert(list(range(lanes)), vector(element, lanes))
+
+    def variable(self, start: Operand, kind: ir.Type | None = None) -> Variable:
+        """Return a variable of the type `kind`, or else of `start`'s. An integer is an int64."""
+        variable = Variable(self, kind or (start.type if isinstance(start, Value) else I64))
+        variable.value = start
+        return variable
+
+    @property
+    def address(self) -> ir.Value:
+        """The function as a constant pointer."""
+        return ir.FormattedConstant(POINTER, self.llvm.get_reference())
+
+    # Control flow
+
+    @contextmanager
+    def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
+        """`for index in range(start, stop, step)`, with a positive step and an int64 index."""
+        b, first = self.builder, self.convert(start, I64)
+        before, (test, body, done) = b.block, (b.append_basic_block() for _ in range(3))
+        b.branch(test)
+        b.position_at_end(test)
+        index = Value(b, b.phi(I64))
+        index.llvm.add_incoming(first.llvm, before)
+        b.cbranch((index < stop).llvm, body, done)
+        b.position_at_end(body)
+        yield index
+        index.llvm.add_incoming((index + step).llvm, b.block)
+        b.branch(test)
+        b.position_at_end(done)
+
+    @contextmanager
+    def loop_while(self, condition: Callable[[], Value]) -> Iterator[None]:
+        b = self.builder
+        test, body, done = (b.append_basic_block() for _ in range(3))
+        b.branch(test)
+        b.position_at_end(test)
+        b.cbranch(condition().llvm, body, done)
+        b.position_at_end(body)
+        yield
+        b.branch(test)
+        b.position_at_end(done)
+
+    def each_vector(
+        self, start: Operand, stop: Operand, lanes: int, body: Callable[[Value, Any], None]
+    ) -> None:
+        """Write `body(index, None)` for a range's full vectors, then `body(index, mask)` once."""
+        stop = self.convert(stop, I64)
+        full = stop - ((stop - start) & (lanes - 1))
+        with self.loop(start, full, lanes) as index:
+            body(index, None)
+        with self.if_then(full < stop, likely=False):
+            body(full, self.lane_numbers(lanes) < stop - full)
+
+    def if_then(self, condition: Operand, likely: bool | None = None) -> AbstractContextManager:
+        return self.builder.if_then(self.convert(condition, values.I1).llvm, likely)
+
+    def if_else(self, condition: Operand, likely: bool | None = None) -> AbstractContextManager:
+        """Use it as `with f.if_else(c) as (then, otherwise)`, and enter each of those in turn."""
+        return self.builder.if_else(self.convert(condition, values.I1).llvm, likely)
+
+    def leave(self, result: Operand = None) -> None:
+        """`return`, as the last thing in a branch."""
+        if result is None:
+            self.builder.ret_void()
+        else:
+            self.builder.ret(self.convert(result, self.llvm.ftype.return_type).llvm)
+
+    # Calls
+
+    def call(self, callee: "Function", *args: Operand) -> Value:
+        """Call another function of the module. Arguments are converted to the types it takes."""
+        pairs = zip(args, callee.args, strict=True)
+        operands = [self.convert(arg, wanted.type).llvm for arg, wanted in pairs]
+        return Value(self.builder, self.builder.call(callee.llvm, operands))
+
+    def external(self, name: str, returns: ir.Type, *args: Value) -> Value:
+        """Call a C function."""
+        return values.external(self.builder, name, returns, *args)
+
+    def share_out(self, worker: "Function", count: Operand, grain: Operand, job: Value) -> None:
+        """Call `worker(begin, end, job)` on ranges that make up `count`, on torch's threads.
+
+        A range has at least `grain` items. With a grain of 0, this thread does it all.
+        """
+        if not threads.have_pool():
+            self.call(worker, 0, count, job)
+            return
+        with self.if_else(grain == 0) as (alone, shared):
+            with alone:
+                self.call(worker, 0, count, job)
+            with shared:
+                numbers = (self.convert(number, I64) for number in (0, count, grain))
+                address = Value(self.builder, worker.address)
+                self.external(threads.PARALLEL_FOR, I32, *numbers, address, job)
+
+    # Memory
+
+    def array(self, kind: ir.Type, count: int | None = None) -> Value:
+        """Return a pointer to room on the stack."""
+        with self.builder.goto_entry_block():
+            memory = self.builder.alloca(kind, count)
+        memory.type = POINTER
+        return Value(self.builder, memory)
+
+    def at(self, pointer: Value, kind: ir.Type, index: Operand) -> Value:
+        """Return a pointer `index` elements further on. A vector type counts its lanes singly."""
+        if isinstance(index, int) and index == 0:
+            return pointer
+        offset = [self.convert(index, I64).llvm]
+        address = self.builder.gep(pointer.llvm, offset, source_etype=element_of(kind))
+        return Value(self.builder, address)
+
+    def get(
+        self, pointer: Value, kind: ir.Type, index: Operand = 0, mask: Value | None = None
+    ) -> Value:
+        """Load a scalar or vector. Lanes outside `mask` touch no memory and are zero."""
+        address = self.at(pointer, kind, index)
+        if mask is None:
+            return Value(self.builder, self.builder.load(address.llvm, typ=kind, align=1))
+        operands = address, self.convert(1, I32), mask, Value(self.builder, kind(None))
+        return values.intrinsic("masked.load", kind, *operands, over=[kind, POINTER])
+
+    def put(
+        self, value: Value, pointer: Value, index: Operand = 0, mask: Value | None = None
+    ) -> None:
+        address = self.at(pointer, value.type, index)
+        if mask is None:
+            self.builder.store(value.llvm, address.llvm, align=1)
+        else:
+            operands = value, address, self.convert(1, I32), mask
+            values.intrinsic("masked.store", VOID, *operands, over=[value.type, POINTER])
+
+    def gather(self, pointer: Value, indices: Sequence[Operand], element: ir.Type = F32) -> Value:
+        """Load a vector lane by lane, which is faster than the gather instruction on most cores."""
+        result = Value(self.builder, vector(element, len(indices))(ir.Undefined))
+        for lane, index in enumerate(indices):
+            result = result.with_lane(lane, self.get(pointer, element, index))
+        return result
+
+    def prefetch(self, address: Value, write: bool = False) -> None:
+        """Ask for memory to be brought into the cache. Any address is safe."""
+        access, keep, data = (self.convert(flag, I32) for flag in (write, 3, 1))
+        values.intrinsic("prefetch", VOID, address, access, keep, data, over=[POINTER])
+
+    def fetch_add(self, pointer: Value, amount: Value, order: str = "monotonic") -> Value:
+        """Add to an integer that threads share, and return what it held before."""
+        before = self.builder.atomic_rmw("add", pointer.llvm, amount.llvm, order)
+        return Value(self.builder, before)
+
+    def move(self, source: Value, target: Value, size: Operand) -> None:
+        """Copy `size` bytes. The two ranges may overlap."""
+        operands = target, source, self.convert(size, I64), self.convert(False, values.I1)
+        values.intrinsic("memmove", VOID, *operands, over=[POINTER, POINTER, I64])
