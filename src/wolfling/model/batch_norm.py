@@ -1,8 +1,8 @@
 """The running statistics of BatchNorm, which must be recomputed once the weights have changed."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from wolfling.model.copies import working_copy
 from wolfling.model.examples import Example, call, examples_in, probing
+from wolfling.model.observing import watching_calls
 
 _INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 
@@ -23,17 +24,12 @@ def norms(model: nn.Module) -> dict[str, Any]:
     }
 
 
-@contextmanager
-def _before_each(layers: dict[str, Any], action: Any) -> Iterator[None]:
+def _before_each(
+    layers: dict[str, Any], action: Callable[[str, Tensor], None]
+) -> AbstractContextManager[None]:
     """Call `action(name, input)` before each of these layers runs."""
-    with ExitStack() as hooks:
-        for name, layer in layers.items():
-
-            def hook(_: Any, args: Any, kwargs: Any, name: str = name) -> None:
-                action(name, [*args, *kwargs.values()][0])
-
-            hooks.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
-        yield
+    names = {layer: name for name, layer in layers.items()}
+    return watching_calls(names, lambda layer, arguments: action(names[layer], arguments.first))
 
 
 def recompute(model: nn.Module, data: Iterable[Any]) -> None:

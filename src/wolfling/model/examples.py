@@ -1,12 +1,15 @@
 """Running a model on an example input, without a trace left on either."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import chain, islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from wolfling._compat.optimizers import IMPORTED_BY_OPTIMIZERS
 
 Example = Tensor | tuple[Any, ...] | Mapping[str, Any]
 """A model's input: a tensor, a tuple of arguments or a dict of keyword arguments."""
@@ -75,17 +78,18 @@ def probing(model: nn.Module, training: bool = False) -> Iterator[None]:
     """Run a model eagerly, in one mode, without gradients and with the same random numbers.
 
     Layers with running statistics stay in evaluation mode. The model's modes and the random
-    generator are restored afterwards.
+    generator are restored afterwards. For what else it may remember, see `keeping_state`.
     """
-    modes = {layer: layer.training for layer in model.modules()}
     devices = {p.device for p in model.parameters() if p.device.type == "cuda"}
+    may_be_compiled = IMPORTED_BY_OPTIMIZERS in sys.modules  # Importing it takes 280 MB.
+    modes = {layer: layer.training for layer in model.modules()}
     try:
         for layer in modes:
             layer.training = training and not hasattr(layer, "running_mean")
         with (
             torch.no_grad(),
             torch.random.fork_rng(devices, device_type="cuda"),
-            torch.compiler.set_stance("force_eager"),
+            torch.compiler.set_stance("force_eager") if may_be_compiled else nullcontext(),
         ):
             torch.default_generator.manual_seed(0)
             for device in devices:

@@ -7,6 +7,8 @@ from itertools import accumulate
 
 from torch import Tensor, nn
 
+from wolfling.model.computed import under_weight_norm  # noqa: F401
+
 MIN_SIZE = 1024
 
 Part = str | type[nn.Module] | nn.Module | Tensor
@@ -16,16 +18,6 @@ Excluded = Part | Iterable[Part]
 def is_covered(weight: Tensor, min_size: int = MIN_SIZE) -> bool:
     """Tell whether a tensor is a real matrix or kernel with more than `min_size` entries."""
     return weight.is_floating_point() and weight.ndim >= 2 and weight.numel() > min_size
-
-
-def under_weight_norm(named: Mapping[str, Tensor]) -> set[Tensor]:
-    """Return the directions `v` of weights `g·v/‖v‖`, where a row of zeros would give NaN."""
-    return {
-        tensor
-        for name, tensor in named.items()
-        for direction, length in (("_v", "_g"), (".original1", ".original0"))
-        if name.endswith(direction) and name.removesuffix(direction) + length in named
-    }
 
 
 def as_parts(exclude: Excluded) -> tuple[Part, ...]:
