@@ -8,14 +8,14 @@ import numpy as np
 from wolfling.engine import strides
 from wolfling.engine.bucket import Bucket, Mask, is_unchanged
 from wolfling.engine.cpu import watcher
-from wolfling.engine.entry import Entry, Tensors
+from wolfling.engine.entry import Entry, StepTensors
 from wolfling.engine.layout import CHUNK, HEADER, Buffers
 from wolfling.rules.state import COUNTER
 
 _WEIGHT = len(HEADER)
 
 
-def buffers_of(entry: Entry, tensors: Tensors) -> Buffers:
+def buffers_of(entry: Entry, tensors: StepTensors) -> Buffers:
     step = entry.step
     dtypes = {"weight": step.dtype, "grad": step.dtype, **step.buffers}
     if COUNTER in dtypes:
@@ -33,10 +33,10 @@ class AddressedBucket(Bucket):
         self.table = AddressTable(entries, key[-1])
 
     @staticmethod
-    def key(entry: Entry, tensors: Tensors) -> Hashable:
+    def key(entry: Entry, tensors: StepTensors) -> Hashable:
         return Bucket.key(entry, tensors), buffers_of(entry, tensors)
 
-    def bind(self, tensors: Tensors) -> list[Entry]:
+    def bind(self, tensors: StepTensors) -> list[Entry]:
         return self.table.bind(tensors)
 
 
@@ -61,7 +61,7 @@ class AddressTable:
         is_native = watcher.available() and not entries[0].is_sharded
         self._read = watcher.Watcher(self).read if is_native else None
 
-    def bind(self, tensors: Tensors) -> list[Entry]:
+    def bind(self, tensors: StepTensors) -> list[Entry]:
         """Read this step's addresses, and return the entries that are not as they were checked."""
         changed, has_moved = self._read(tensors) if self._read else self._read_in_python(tensors)
         if has_moved:
@@ -79,7 +79,7 @@ class AddressTable:
         yield chosen & ~np.isin(places, self.overlapping)
         yield from (places == place for place in self.overlapping if chosen[place])
 
-    def _read_in_python(self, tensors: Tensors) -> tuple[list[Entry], bool]:
+    def _read_in_python(self, tensors: StepTensors) -> tuple[list[Entry], bool]:
         changed, before = [], self.words[:, _WEIGHT].copy()
         for place, entry in enumerate(self.entries):
             grad = tensors.grads[entry.position]

@@ -8,13 +8,13 @@ from wolfling import jit
 from wolfling._compat import tensors as private
 from wolfling.engine import shards, strides
 from wolfling.engine.bucket import Bucket
-from wolfling.engine.entry import Entry, Tensors
+from wolfling.engine.entry import Entry, StepTensors
 from wolfling.engine.in_torch.batched import BatchedBucket
 from wolfling.engine.in_torch.eager import EagerBucket
 from wolfling.engine.in_torch.rows import RowsBucket
 
 
-def choose(entry: Entry, tensors: Tensors) -> type[Bucket]:
+def choose(entry: Entry, tensors: StepTensors) -> type[Bucket]:
     return next(one for one in _allowed(entry.settings.backend) if one.takes(entry, tensors))
 
 

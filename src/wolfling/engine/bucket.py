@@ -11,13 +11,13 @@ from torch import Tensor
 
 from wolfling._compat.tensors import has_own_memory, is_plain_memory
 from wolfling.engine import shards, stored, strides
-from wolfling.engine.entry import Entry, Tensors, has_freed_memory
+from wolfling.engine.entry import Entry, StepTensors, has_freed_memory
 from wolfling.methods.base import Stage
 
 Mask: TypeAlias = NDArray[np.bool_]
 Arguments: TypeAlias = Mapping[str, float | NDArray[np.float64]]
 """A number for every tensor, or an array with one for each position in the plan."""
-Answers: TypeAlias = dict[str, NDArray[np.float64]]
+Outputs: TypeAlias = dict[str, NDArray[np.float64]]
 """A number for each tensor. What `ops.collect` lists has a row for each find instead, of its
 tensor, its place in memory and its value. At most the argument `capacity` need be listed."""
 
@@ -39,42 +39,42 @@ class Bucket(ABC):
 
     @staticmethod
     @abstractmethod
-    def takes(entry: Entry, tensors: Tensors) -> bool:
+    def takes(entry: Entry, tensors: StepTensors) -> bool:
         """Tell whether this back end can step a tensor as it now is."""
 
     @staticmethod
-    def key(entry: Entry, tensors: Tensors) -> Hashable:
+    def key(entry: Entry, tensors: StepTensors) -> Hashable:
         """Return what the entries of one bucket have in common."""
         return entry.step.signature, entry.param.device, entry.is_sharded
 
-    def bind(self, tensors: Tensors) -> list[Entry]:
+    def bind(self, tensors: StepTensors) -> list[Entry]:
         """Take up this step's tensors, and return the entries that are not as they were checked."""
         return [entry for entry in self.entries if not is_unchanged(entry, tensors)]
 
     @abstractmethod
     def run(
-        self, stage: Stage, tensors: Tensors, among: Mask | None, arguments: Arguments
-    ) -> Answers:
-        """Run a stage on the entries that `among` marks, or else on those with a gradient."""
+        self, phase: Stage, tensors: StepTensors, among: Mask | None, arguments: Arguments
+    ) -> Outputs:
+        """Run a phase on the entries that `among` marks, or else on those with a gradient."""
 
-    def chosen(self, tensors: Tensors, among: Mask | None) -> list[int]:
+    def chosen(self, tensors: StepTensors, among: Mask | None) -> list[int]:
         """Return the places, in this bucket, of the entries that `run` is to take."""
         if among is not None:
             return np.flatnonzero(among).tolist()
         return [i for i, e in enumerate(self.entries) if tensors.grads[e.position] is not None]
 
 
-def merge(answers: Answers, part: Answers, places: NDArray[np.int64], total: int) -> None:
-    """Add the answers for some tensors, which have these places among a total."""
+def merge(outputs: Outputs, part: Outputs, places: NDArray[np.int64], total: int) -> None:
+    """Add the outputs for some tensors, which have these places among a total."""
     for name, values in part.items():
         if values.ndim == 1:
-            answers.setdefault(name, np.zeros(total))[places] = values
+            outputs.setdefault(name, np.zeros(total))[places] = values
         else:
             values[:, 0] = places[values[:, 0].astype(np.int64)]
-            answers[name] = np.concatenate([answers.get(name, values[:0]), values])
+            outputs[name] = np.concatenate([outputs.get(name, values[:0]), values])
 
 
-def is_plain(entry: Entry, tensors: Tensors) -> bool:
+def is_plain(entry: Entry, tensors: StepTensors) -> bool:
     """Whether the weights and state are plain, dense memory, and the gradient can be made so."""
     param, grad, state = entry.param, tensors.grads[entry.position], tensors.states[entry.position]
     if grad is not None and not (
@@ -91,7 +91,7 @@ def is_plain(entry: Entry, tensors: Tensors) -> bool:
     )
 
 
-def is_unchanged(entry: Entry, tensors: Tensors) -> bool:
+def is_unchanged(entry: Entry, tensors: StepTensors) -> bool:
     """Compare an entry's tensors with its fingerprint, which the first call takes."""
     grad, state = tensors.grads[entry.position], tensors.states[entry.position]
     if grad is None and not entry.steps_idle:
@@ -99,7 +99,7 @@ def is_unchanged(entry: Entry, tensors: Tensors) -> bool:
     if state is None:
         return False
     step = entry.step
-    held = [entry.param, *(state.get(name) for name in (*step.buffers, *step.marks))]
+    held = [entry.param, *(state.get(name) for name in (*step.buffers, *step.metadata))]
     forms = list(map(form_of, held))
     if entry.fingerprint is None:
         entry.fingerprint = forms, form_of(grad)

@@ -50,7 +50,7 @@ class Settings:
 
 
 @dataclass(slots=True)
-class Tensors:
+class StepTensors:
     """All that one step reads, by position in the plan. Only while it runs is any of it held.
 
     Attributes:
@@ -63,6 +63,9 @@ class Tensors:
     held: list[Any] = field(default_factory=list)
 
 
+Tensors = StepTensors
+
+
 class Entry:
     """A parameter that has passed its checks. It holds none of the memory that is stepped.
 
@@ -71,13 +74,15 @@ class Entry:
         fingerprint: What its back end has noted of the form that was checked, or None.
     """
 
-    def __init__(self, position: int, tensors: Tensors, settings: Settings, spec: StepSpec) -> None:
+    def __init__(
+        self, position: int, tensors: StepTensors, settings: Settings, spec: StepSpec
+    ) -> None:
         self.position, self.settings = position, settings
         self.param = param = tensors.params[position]
         self.is_sharded = shards.is_sharded(param)
         self.count = shards.local(param).numel() * (1 + param.is_complex())
         self.fingerprint: Any = None
-        self.marks: list[Any] = []
+        self.metadata: list[Any] = []
         held = tensors.states[position] or {}
         try:
             _check_parameter(param, spec, self.is_sharded)
@@ -91,14 +96,16 @@ class Entry:
             raise RefusedError(param, str(error)) from None
 
     @property
-    def whole(self) -> Tensor:
+    def unsharded(self) -> Tensor:
         """The parameter's values, as reals."""
         return strides.real(self.param.detach())
+
+    whole = unsharded
 
     @property
     def weight(self) -> Tensor:
         """The part of them that this process holds: all, unless they are sharded."""
-        return shards.local(self.whole)
+        return shards.local(self.unsharded)
 
     @property
     def steps_idle(self) -> bool:
@@ -119,7 +126,7 @@ class Entry:
         self.trust(held)
 
     def twins(
-        self, positions: list[int], tensors: Tensors, state: MutableMapping[Tensor, Stored]
+        self, positions: list[int], tensors: StepTensors, state: MutableMapping[Tensor, Stored]
     ) -> Iterator["Entry"]:
         """Yield the entries of new tensors of this one's form, with copies of its fresh state."""
         own, count = tensors.states[self.position], len(positions)
@@ -129,7 +136,7 @@ class Entry:
         for position, *values in zip(positions, *columns, strict=True):
             twin, param = object.__new__(Entry), tensors.params[position]
             twin.position, twin.param, twin.fingerprint = position, param, None
-            twin.settings, twin.step, twin.marks = self.settings, self.step, self.marks
+            twin.settings, twin.step, twin.metadata = self.settings, self.step, self.metadata
             twin.is_sharded, twin.count = self.is_sharded, self.count
             held = tensors.states[position] = state[param]
             held.update(zip(own, values, strict=True))
@@ -140,9 +147,11 @@ class Entry:
     def trust(self, held: Stored) -> None:
         """Have the back end note afresh what form the tensors are in."""
         self.fingerprint = None
-        self.marks = [held[name] for name in self.step.marks]  # Held, to be known by identity.
+        self.metadata = [
+            held[name] for name in self.step.metadata
+        ]  # Held, to be known by identity.
 
-    def local_state(self, tensors: Tensors) -> Stored:
+    def local_state(self, tensors: StepTensors) -> Stored:
         """This process's part of the state, with the weights and gradient under their names."""
         own = {"weight": self.param, "grad": tensors.grads[self.position]}
         held = tensors.states[self.position] | own
@@ -154,7 +163,7 @@ class Entry:
 def create_state(param: Tensor, held: Stored, settings: Settings) -> None:
     """Give a parameter the state that its first step would."""
     spec = settings.spec.for_tensor(strides.real(param))
-    Entry(0, Tensors([param], [None], [held]), settings, spec).conform(held)
+    Entry(0, StepTensors([param], [None], [held]), settings, spec).conform(held)
 
 
 def check_gradient(param: Tensor, grad: Tensor | None, spec: StepSpec) -> None:

@@ -29,7 +29,7 @@ class Layout:
 
     Attributes:
         dtypes: The dtype of each buffer.
-        addresses: The columns of the address table, which all of a step's stages share.
+        addresses: The columns of the address table, which all of a step's phases share.
         temporaries: The columns of a second one, for what passes hand on to each other.
         scalars: The columns of per-tensor values. `"size"` is 0 for a tensor that is left out.
         items: For a barrier that gives several numbers, the column and place of each.

@@ -57,7 +57,7 @@ def lower(program: Program, sweep: Pass) -> Loop:
     index, seed = Node(Leaf.INDEX, kind=INT, extent=Extent.FIELD), program.rounding_seed
     noise = rounding_noise(Traced(index), Traced(seed)) if seed else None
     stores = [_store(program, name, value, sweep, noise) for name, value in sweep.stores.items()]
-    added = in_order([*decoded.values(), *(store.code for store in stores)], known=program.places)
+    added = in_order([*decoded.values(), *(store.code for store in stores)], known=program.index_of)
     uses = Counter(arg for node in (*program.nodes, *added) for arg in set(node.args))
     uses.update(node for _, node in program.assignments)
     return Loop(decoded, stores, [node for node in added if node.extent is Extent.SCALAR], uses)

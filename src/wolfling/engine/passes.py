@@ -42,11 +42,11 @@ class Pass:
 
 
 def scratch(program: Program, node: Node) -> str:
-    return f"scratch {program.places[node]}"
+    return f"scratch {program.index_of[node]}"
 
 
 def result(program: Program, call: Node) -> str:
-    return f"result {program.places[call]}"
+    return f"result {program.index_of[call]}"
 
 
 def split(program: Program) -> list[Pass]:

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from wolfling.engine import backends, shards, strides
-from wolfling.engine.bucket import Answers, Arguments, Bucket, Mask, form_of, merge
-from wolfling.engine.entry import Entry, RefusedError, Settings, Tensors, check_gradient
+from wolfling.engine.bucket import Arguments, Bucket, Mask, Outputs, form_of, merge
+from wolfling.engine.entry import Entry, RefusedError, Settings, StepTensors, check_gradient
 from wolfling.engine.state import COUNTER_HEADROOM
 from wolfling.methods.base import Stage
 from wolfling.methods.spec import StepSpec
@@ -75,10 +75,10 @@ class Plan:
         self._rebuild(self._keep(kept) | (self.buckets.keys() - self._keys.values()))
         self.groups = groups
 
-    def bind(self, state: MutableMapping[Tensor, Any]) -> Tensors:
+    def bind(self, state: MutableMapping[Tensor, Any]) -> StepTensors:
         """Gather and check all that the next step reads. Only state is created or converted."""
         params = self.params
-        tensors = Tensors(params, list(map(_GRAD, params)), list(map(state.get, params)))
+        tensors = StepTensors(params, list(map(_GRAD, params)), list(map(state.get, params)))
         for position in self._staged:
             self._stage_gradient(self.entries[position], tensors)
         changed = [e.position for bucket in self.buckets.values() for e in bucket.bind(tensors)]
@@ -97,31 +97,31 @@ class Plan:
 
     def run(
         self,
-        stage: Stage,
-        tensors: Tensors,
+        phase: Stage,
+        tensors: StepTensors,
         among: Mask | None = None,
         arguments: Arguments = _NONE,
-    ) -> Answers:
-        """Run a stage at the positions that `among` marks, or else where there is a gradient."""
-        answers: Answers = {}
+    ) -> Outputs:
+        """Run a phase at the positions that `among` marks, or else where there is a gradient."""
+        outputs: Outputs = {}
         for bucket in self.buckets.values():
             if len(bucket.entries) == len(self.params):  # Its places are the positions.
                 is_idle = among is not None and not np.count_nonzero(among)
-                return {} if is_idle else bucket.run(stage, tensors, among, arguments)
+                return {} if is_idle else bucket.run(phase, tensors, among, arguments)
             chosen = None if among is None else among[bucket.positions]
             if chosen is not None and not np.count_nonzero(chosen):
                 continue
-            if found := bucket.run(stage, tensors, chosen, arguments):
-                merge(answers, found, bucket.positions, len(self.params))
-        return answers
+            if found := bucket.run(phase, tensors, chosen, arguments):
+                merge(outputs, found, bucket.positions, len(self.params))
+        return outputs
 
-    def add_over_shards(self, answer: NDArray[np.float64]) -> NDArray[np.float64]:
-        """Turn each shard's answer into its whole tensor's, in one exchange for each placement."""
+    def add_over_shards(self, output: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Turn each shard's output into its whole tensor's, in one exchange for each placement."""
         for positions in self.sharded().values():
             like = self.params[positions[0]]
-            parts = torch.from_numpy(answer[positions]).to(like.device)
-            answer[positions] = shards.total(parts, like).cpu().numpy()
-        return answer
+            parts = torch.from_numpy(output[positions]).to(like.device)
+            output[positions] = shards.total(parts, like).cpu().numpy()
+        return output
 
     def sharded(self) -> Mapping[Hashable, list[int]]:
         """Return the positions of the sharded entries, by placement."""
@@ -131,7 +131,7 @@ class Plan:
                 self._sharded[shards.placement(self.params[position])].append(position)
         return self._sharded
 
-    def rebind(self, entries: list[Entry], tensors: Tensors) -> None:
+    def rebind(self, entries: list[Entry], tensors: StepTensors) -> None:
         """Accept that the step itself has changed the marks or codes of these entries."""
         for entry in entries:
             entry.trust(tensors.states[entry.position])
@@ -142,7 +142,7 @@ class Plan:
         spec = settings.spec.for_tensor(strides.real(self.params[position]))
         return spec.free if is_exempt else spec
 
-    def _is_stepped(self, position: int, tensors: Tensors) -> bool:
+    def _is_stepped(self, position: int, tensors: StepTensors) -> bool:
         if tensors.grads[position] is not None:
             return True
         spec = self._owners[position][0].spec
@@ -152,7 +152,7 @@ class Plan:
         return bool(is_trained and self._spec(position).method.stages)
 
     def _examine(
-        self, positions: list[int], tensors: Tensors, state: MutableMapping[Tensor, Any]
+        self, positions: list[int], tensors: StepTensors, state: MutableMapping[Tensor, Any]
     ) -> None:
         """Check these tensors, complete their state, and give each to a back end."""
         stepped, changed = [p for p in positions if self._is_stepped(p, tensors)], set(positions)
@@ -172,7 +172,7 @@ class Plan:
                     self.unfitted |= found
         self._rebuild(keys.union(map(self._keys.get, stepped)), tensors)
 
-    def _alike(self, positions: list[int], tensors: Tensors) -> Iterable[list[int]]:
+    def _alike(self, positions: list[int], tensors: StepTensors) -> Iterable[list[int]]:
         """Gather the new tensors of each form, which one check can serve."""
         lists: dict[Hashable, list[int]] = defaultdict(list)
         for p in positions:
@@ -180,7 +180,9 @@ class Plan:
             lists[p if tensors.states[p] else (self._owners[p], forms)].append(p)
         return lists.values()
 
-    def _admit(self, position: int, tensors: Tensors, state: MutableMapping[Tensor, Any]) -> Entry:
+    def _admit(
+        self, position: int, tensors: StepTensors, state: MutableMapping[Tensor, Any]
+    ) -> Entry:
         entry = Entry(position, tensors, self._owners[position][0], self._spec(position))
         held = tensors.states[entry.position] = state[entry.param]
         entry.conform(held)
@@ -199,7 +201,7 @@ class Plan:
         self._staged &= entries.keys()
         return left
 
-    def _rebuild(self, keys: set[Any], tensors: Tensors | None = None) -> None:
+    def _rebuild(self, keys: set[Any], tensors: StepTensors | None = None) -> None:
         members = defaultdict(list)
         for position in sorted(self._keys):
             if (key := self._keys[position]) in keys:
@@ -214,7 +216,7 @@ class Plan:
                 Entry(first.position, tensors, first.settings, first.step.spec)  # Names any fault.
                 raise RefusedError(first.param, "another thread changed it during the step")
 
-    def _stage_gradient(self, entry: Entry, tensors: Tensors) -> bool:
+    def _stage_gradient(self, entry: Entry, tensors: StepTensors) -> bool:
         """Copy a gradient unless it is plain memory in the weights' layout, and tell which."""
         param, grad = entry.param, tensors.grads[entry.position]
         if grad is None or grad.dtype != param.dtype or backends.lies_alike(param, grad):

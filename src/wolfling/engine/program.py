@@ -1,4 +1,4 @@
-"""Traces a stage into a graph, which tells what state it needs and is what back ends run."""
+"""Traces a phase into a graph, which tells what state it needs and is what back ends run."""
 
 import sys
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ _TENSORS = {"weight": Slot(), "grad": Slot()}
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """One stage of a step, for weights of one dtype.
+    """One phase of a step, for weights of one dtype.
 
     Programs are equal if the same compiled code serves them. They may still differ in their
     numbers and in the torch code that they call, which lie at the same places in `nodes`.
@@ -29,7 +29,7 @@ class Program:
     Attributes:
         nodes: Every value, operands first.
         assignments: Each value given to the weights or the state, in order.
-        answers: What the stage returned.
+        outputs: What the phase returned.
         slots: The tensors that it reads or assigns, the weights and gradient included.
         formats: The format of each of them that is rounded when it is stored.
         rounding_seed: What seeds that rounding.
@@ -38,7 +38,7 @@ class Program:
     dtype: torch.dtype
     nodes: list[Node]
     assignments: list[tuple[str, Node]]
-    answers: dict[str, Node]
+    outputs: dict[str, Node]
     slots: dict[str, Slot]
     formats: dict[str, Format]
     rounding_seed: Node | None
@@ -53,13 +53,13 @@ class Program:
         return any(node.is_barrier for node in self.nodes)
 
     @cached_property
-    def places(self) -> dict[Node, int]:
+    def index_of(self) -> dict[Node, int]:
         return {node: place for place, node in enumerate(self.nodes)}
 
     @cached_property
     def lifetimes(self) -> list[tuple[Node, list[Node]]]:
         """Each node, with the operands that nothing needs after it."""
-        kept = [*dict(self.assignments).values(), *self.answers.values(), self.rounding_seed]
+        kept = [*dict(self.assignments).values(), *self.outputs.values(), self.rounding_seed]
         return lifetimes(self.nodes, kept)
 
     @cached_property
@@ -78,17 +78,19 @@ class Program:
             return None if node.op in (Leaf.NUMBER, Barrier.TOPK_STATS) else node.data
 
         nodes = [
-            (node.op.name, [self.places[arg] for arg in node.args], compiled_data(node))
+            (node.op.name, [self.index_of[arg] for arg in node.args], compiled_data(node))
             for node in self.nodes
         ]
-        outputs = [(n, self.places[node]) for n, node in (*self.assignments, *self.answers.items())]
+        results = [
+            (n, self.index_of[node]) for n, node in (*self.assignments, *self.outputs.items())
+        ]
         slots = [
             (name, callable(slot.shape) or slot.shape, slot.is_square, slot.skip_if_unchanged)
             for name, slot in self.slots.items()
         ]
         formats = [(name, stored.dtype) for name, stored in self.formats.items()]
-        seed = self.rounding_seed and self.places[self.rounding_seed]
-        return sys.intern(repr((self.dtype, nodes, outputs, slots, formats, seed)))
+        seed = self.rounding_seed and self.index_of[self.rounding_seed]
+        return sys.intern(repr((self.dtype, nodes, results, slots, formats, seed)))
 
     def __hash__(self) -> int:
         return hash(self.signature)
@@ -97,30 +99,30 @@ class Program:
         return isinstance(other, Program) and self.signature == other.signature
 
 
-def trace(stage: Stage, spec: StepSpec, dtype: torch.dtype) -> Program:
-    """Record a stage. What cannot be right on every back end raises `ValueError`."""
+def trace(phase: Stage, spec: StepSpec, dtype: torch.dtype) -> Program:
+    """Record a phase. What cannot be right on every back end raises `ValueError`."""
     state = _TracedState(spec, dtype)
     variables = {
         name: Traced(Node(Leaf.OPTION, data=place), truth=None if name == "lr" else True)
         for place, name in enumerate(spec.variables)
     }
-    returned = stage(spec, state, Options(**dict(spec.constants), **variables)) or {}
-    answers = {name: node_of(value, REAL, "an answer") for name, value in returned.items()}
+    returned = phase(spec, state, Options(**dict(spec.constants), **variables)) or {}
+    outputs = {name: node_of(value, REAL, "an output") for name, value in returned.items()}
 
     formats = {name: stored for name in state.values if (stored := state.format_of(name))}
     seed = None
     if formats.keys() & dict(state.assignments):
         given = state.rounding_seed
         seed = node_of(state.t if given is None else given, REAL, "a seed")
-    outputs = [*(node for _, node in state.assignments), *answers.values(), *filter(None, [seed])]
+    roots = [*(node for _, node in state.assignments), *outputs.values(), *filter(None, [seed])]
     slots = {name: state.declared[name] for name in state.values}
-    nodes = in_order(outputs)
+    nodes = in_order(roots)
     for operand in (
         arg for node in nodes if node.op is not Barrier.CALL_TORCH for arg in node.args
     ):
         if operand.op is Leaf.STORED and callable(slots[operand.data].shape):
             raise TraceError(f"arithmetic on {operand.data!r}", "give it to ops.call_torch")
-    return Program(dtype, nodes, state.assignments, answers, slots, formats, seed)
+    return Program(dtype, nodes, state.assignments, outputs, slots, formats, seed)
 
 
 class _TracedState(State):

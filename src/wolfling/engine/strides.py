@@ -31,7 +31,7 @@ def unflatten(flat: Tensor, like: Tensor, order: list[int]) -> Tensor:
     return spread.permute([order.index(dim) for dim in sorted(order)]).reshape(like.shape)
 
 
-def places_in_memory(like: Tensor) -> Tensor:
+def memory_indices(like: Tensor) -> Tensor:
     """Number the entries of a tensor in the order in which they lie in memory."""
     index = torch.arange(like.numel(), dtype=torch.int32, device=like.device)
     return unflatten(index, like, memory_order(like))

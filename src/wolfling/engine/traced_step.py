@@ -1,4 +1,4 @@
-"""The programs of all of a step's stages, and the state that they need between them."""
+"""The programs of all of a step's phases, and the state that they need between them."""
 
 import sys
 from functools import lru_cache
@@ -19,7 +19,7 @@ class TracedStep:
 
     Attributes:
         likely_programs: Those that any schedule may call for.
-        slots: The entries of the state that some stage uses.
+        slots: The entries of the state that some phase uses.
         formats: The format of each of those, and of the weights, that is rounded when stored.
         buffers: The dtype of each of the state's tensors that kernels address.
         codes: Those of them that hold int8 codes.
@@ -31,7 +31,7 @@ class TracedStep:
         self.spec, self.dtype, self.working = spec, dtype, working_dtype(dtype)
         every = [stages.update, stages.advance_state, stages.measure_gradient, *spec.method.stages]
         every += [stages.advance_average] * spec.averages
-        self.programs = {stage: trace(stage, spec, dtype) for stage in every}
+        self.programs = {phase: trace(phase, spec, dtype) for phase in every}
         self.likely_programs = [self.programs[stages.update], self.programs[stages.advance_state]]
         self.is_separable = self.programs[stages.update].is_separable
         programs = self.programs.values()
@@ -44,7 +44,7 @@ class TracedStep:
             for name, slot in self.slots.items()
             if not callable(slot.shape)
         } | {scales_of(name): torch.float32 for name in self.codes}
-        self.marks = [*spec.method.marks, *[BLOCK_ORDER] * bool(self.codes)]
+        self.metadata = [*spec.method.marks, *[BLOCK_ORDER] * bool(self.codes)]
         self.signature = sys.intern("".join(program.signature for program in programs))
 
 

@@ -63,7 +63,7 @@ def count_of(fraction: float, total: int) -> int:
 
 
 def collect(condition: Traced, x: Traced) -> Value:
-    """List the entries of `x` where the condition holds. It serves only as a stage's answer."""
+    """List the entries of `x` where the condition holds. It serves only as a phase's output."""
     nodes = node_of(condition, BOOL, "collect"), node_of(x, REAL, "collect")
     return Traced(Node(Barrier.COLLECT, nodes))
 
@@ -84,7 +84,7 @@ def sample(x: Traced, span: Traced) -> Value:
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class TorchCall:
     """Torch code in a step.
 
     Attributes:
@@ -118,7 +118,7 @@ def call_torch(function: Callable[..., Any], *args: Value, batched: bool = False
     is_value = [isinstance(arg, Traced | Tensor) for arg in args]
     fixed = tuple(... if traced else arg for arg, traced in zip(args, is_value, strict=True))
     values = [arg for arg, traced in zip(args, is_value, strict=True) if traced]
-    call = Call(function, fixed, batched)
+    call = TorchCall(function, fixed, batched)
     if not _any_traced(*args):
         return call.on([values])[0]
     node = _barrier(Barrier.CALL_TORCH, values, call)

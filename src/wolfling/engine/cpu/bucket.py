@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 from wolfling.engine.addresses import AddressedBucket
-from wolfling.engine.bucket import Answers, Arguments, Mask, is_plain
+from wolfling.engine.bucket import Arguments, Mask, Outputs, is_plain
 from wolfling.engine.cpu.kernel import compile_program
 from wolfling.engine.cpu.launch import Launch
 from wolfling.engine.cpu.worker import Worker
-from wolfling.engine.entry import Entry, Tensors
+from wolfling.engine.entry import Entry, StepTensors
 from wolfling.jit import compiler
 from wolfling.methods.base import Stage
 
@@ -27,7 +27,7 @@ class FusedBucket(AddressedBucket):
             compile_program(program, self.table.buffers, Worker)
 
     @staticmethod
-    def takes(entry: Entry, tensors: Tensors) -> bool:
+    def takes(entry: Entry, tensors: StepTensors) -> bool:
         return (
             (entry.step.is_separable or not entry.is_sharded)
             and (entry.step.dtype != torch.float16 or compiler.converts_float16())
@@ -36,10 +36,10 @@ class FusedBucket(AddressedBucket):
         )
 
     def run(
-        self, stage: Stage, tensors: Tensors, among: Mask | None, arguments: Arguments
-    ) -> Answers:
-        launch = self.launches.get(stage) or self.launches.setdefault(
-            stage, Launch(stage, self.table)
+        self, phase: Stage, tensors: StepTensors, among: Mask | None, arguments: Arguments
+    ) -> Outputs:
+        launch = self.launches.get(phase) or self.launches.setdefault(
+            phase, Launch(phase, self.table)
         )
         if not self.table.overlapping or not launch.layout.program.assignments:
             return launch.run(tensors, among, arguments)

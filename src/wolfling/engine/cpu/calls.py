@@ -9,7 +9,7 @@ from torch import Tensor
 from wolfling._compat import tensors as private
 from wolfling.engine import strides
 from wolfling.engine.cpu.topk import topk_stats
-from wolfling.engine.entry import Tensors
+from wolfling.engine.entry import StepTensors
 from wolfling.engine.passes import result
 from wolfling.ops.graph import Node
 from wolfling.ops.table import Barrier, Leaf
@@ -22,7 +22,7 @@ class Calls:
     """The calls of one batch of tensors. It holds their results, which passes read by address."""
 
     def __init__(
-        self, launch: "Launch", tensors: Tensors, rows: slice, scratch: dict[str, Tensor]
+        self, launch: "Launch", tensors: StepTensors, rows: slice, scratch: dict[str, Tensor]
     ) -> None:
         self.launch, self.layout, self.tensors, self.scratch = (
             launch,
@@ -39,7 +39,7 @@ class Calls:
         launch, program = self.launch, self.layout.program
         alike = defaultdict(list)
         for row in self.weights:
-            alike[launch.programs[row].nodes[program.places[call]].data].append(row)
+            alike[launch.programs[row].nodes[program.index_of[call]].data].append(row)
         for own, rows in alike.items():
             operands = [[self._operand(node, buffers, row) for node in call.args] for row in rows]
             if call.op is Barrier.TOPK_STATS:

@@ -1,4 +1,4 @@
-"""Binds one stage's kernel to a bucket's tables, and runs its passes."""
+"""Binds one phase's kernel to a bucket's tables, and runs its passes."""
 
 import ctypes
 import math
@@ -9,12 +9,12 @@ import torch
 
 from wolfling.engine import strides
 from wolfling.engine.addresses import AddressTable
-from wolfling.engine.bucket import Answers, Arguments, Mask
+from wolfling.engine.bucket import Arguments, Mask, Outputs
 from wolfling.engine.cpu.calls import Calls
 from wolfling.engine.cpu.emitter import Job
 from wolfling.engine.cpu.kernel import compile_program
 from wolfling.engine.cpu.worker import Worker
-from wolfling.engine.entry import Tensors
+from wolfling.engine.entry import StepTensors
 from wolfling.jit import threads
 from wolfling.methods.base import Stage
 from wolfling.ops.graph import Node
@@ -26,17 +26,17 @@ _BATCH = 1 << 20
 
 
 class Launch:
-    """One stage, ready to run on the tensors of an address table.
+    """One phase, ready to run on the tensors of an address table.
 
     Attributes:
         scalars: Each tensor's row of `Layout.scalars`.
     """
 
     def __init__(
-        self, stage: Stage, table: AddressTable, worker: type[Worker] | None = Worker
+        self, phase: Stage, table: AddressTable, worker: type[Worker] | None = Worker
     ) -> None:
         self.table, self.entries = table, table.entries
-        self.programs = [entry.step.programs[stage] for entry in self.entries]
+        self.programs = [entry.step.programs[phase] for entry in self.entries]
         self.kernel = compile_program(self.programs[0], table.buffers, worker)
         self.layout = layout = self.kernel.layout
         self.scalars = np.zeros((len(self.entries), len(layout.scalars)))
@@ -47,16 +47,16 @@ class Launch:
             if node.op is Leaf.NUMBER:
                 self.column(node)[:] = [program.nodes[place].data for program in self.programs]
             elif node.op is Leaf.COUNT:
-                self.column(node)[:] = [entry.whole.numel() for entry in self.entries]
+                self.column(node)[:] = [entry.unsharded.numel() for entry in self.entries]
             elif node.op is Leaf.ARGUMENT:
                 self.arguments[node.data] = self.column(node)
         self.chosen = np.zeros(len(self.entries), np.bool_)
         arrays = table.words, self.temporaries, self.scalars, self.partials, self.chosen
         self.job = (ctypes.c_int64 * len(Job))(*(one.ctypes.data for one in arrays))
         self.job[Job.LAST] = len(self.entries)
-        answers = layout.program.answers.items()
-        self.list_name = next((name for name, node in answers if node.op is Barrier.COLLECT), None)
-        self.sums = {name: self.column(node) for name, node in answers if name != self.list_name}
+        outputs = layout.program.outputs.items()
+        self.list_name = next((name for name, node in outputs if node.op is Barrier.COLLECT), None)
+        self.sums = {name: self.column(node) for name, node in outputs if name != self.list_name}
         self.batches = strides.batches(
             table.counts.tolist(), math.inf if layout.program.is_separable else _BATCH
         )
@@ -66,7 +66,7 @@ class Launch:
     def column(self, node: Node) -> Any:
         return self.scalars[:, self.layout.scalars[node]]
 
-    def run(self, tensors: Tensors, among: Mask | None, arguments: Arguments) -> Answers:
+    def run(self, tensors: StepTensors, among: Mask | None, arguments: Arguments) -> Outputs:
         self.chosen[:] = self.table.has_grad if among is None else among
         self.job[_GRAIN] = threads.grain
         for name, column in self.arguments.items():
@@ -76,12 +76,12 @@ class Launch:
             finds = np.empty(1 + 3 * (capacity := int(arguments["capacity"])))
             finds[0], self.job[Job.FINDS], self.job[Job.CAPACITY] = 0, finds.ctypes.data, capacity
         self._run_passes(tensors)
-        answers = {name: np.where(self.chosen, sums, 0) for name, sums in self.sums.items()}
+        outputs = {name: np.where(self.chosen, sums, 0) for name, sums in self.sums.items()}
         if self.list_name:
-            answers[self.list_name] = finds[1:].reshape(-1, 3)[: finds[:1].view(np.int64)[0]]
-        return answers
+            outputs[self.list_name] = finds[1:].reshape(-1, 3)[: finds[:1].view(np.int64)[0]]
+        return outputs
 
-    def _run_passes(self, tensors: Tensors) -> None:
+    def _run_passes(self, tensors: StepTensors) -> None:
         if self.is_whole:
             for function in self.kernel.functions:
                 function(self.job)

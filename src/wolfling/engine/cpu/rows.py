@@ -6,11 +6,11 @@ from typing import Any
 
 from wolfling._compat.tensors import sparse_rows
 from wolfling.engine.addresses import AddressTable, buffers_of
-from wolfling.engine.bucket import Answers, Arguments, Mask, form_of, is_plain
+from wolfling.engine.bucket import Arguments, Mask, Outputs, form_of, is_plain
 from wolfling.engine.cpu.emitter import Job
 from wolfling.engine.cpu.launch import Launch
 from wolfling.engine.cpu.worker import Worker
-from wolfling.engine.entry import Entry, Tensors
+from wolfling.engine.entry import Entry, StepTensors
 from wolfling.engine.in_torch.rows import RowsBucket, factor_on_gradient
 from wolfling.jit.builder import F64, I64, LANES, Register
 from wolfling.methods import stages
@@ -66,7 +66,7 @@ class FusedRowsBucket(RowsBucket):
         self.is_linear = factor_on_gradient(entry.step.programs[stages.update]) is not None
 
     @staticmethod
-    def takes(entry: Entry, tensors: Tensors) -> bool:
+    def takes(entry: Entry, tensors: StepTensors) -> bool:
         param = entry.param
         return (
             RowsBucket.takes(entry, tensors)
@@ -78,20 +78,20 @@ class FusedRowsBucket(RowsBucket):
         )
 
     @staticmethod
-    def key(entry: Entry, tensors: Tensors) -> Hashable:
+    def key(entry: Entry, tensors: StepTensors) -> Hashable:
         return entry.position, form_of(tensors.grads[entry.position]), buffers_of(entry, tensors)
 
-    def bind(self, tensors: Tensors) -> list[Entry]:
+    def bind(self, tensors: StepTensors) -> list[Entry]:
         grad = tensors.grads[self.entries[0].position]
         if grad is not None and form_of(grad) != self.form:
             return self.entries
         return self.table.bind(_without_sparse(tensors))
 
     def run(
-        self, stage: Stage, tensors: Tensors, among: Mask | None, arguments: Arguments
-    ) -> Answers:
-        if stage is not stages.update:
-            return super().run(stage, tensors, among, arguments)
+        self, phase: Stage, tensors: StepTensors, among: Mask | None, arguments: Arguments
+    ) -> Outputs:
+        if phase is not stages.update:
+            return super().run(phase, tensors, among, arguments)
         if (grad := tensors.grads[self.entries[0].position]) is None:
             return {}
         rows, values = sparse_rows(grad if self.is_linear else grad.coalesce())
@@ -100,6 +100,6 @@ class FusedRowsBucket(RowsBucket):
         return self.launch.run(tensors, among, arguments)
 
 
-def _without_sparse(tensors: Tensors) -> Tensors:
+def _without_sparse(tensors: StepTensors) -> StepTensors:
     """Let each weight stand in for its gradient, as the checks know only strided tensors."""
-    return Tensors(tensors.params, tensors.params, tensors.states, tensors.held)
+    return StepTensors(tensors.params, tensors.params, tensors.states, tensors.held)

@@ -16,7 +16,7 @@ from llvmlite import ir
 
 from wolfling import jit
 from wolfling._compat import tensors as private
-from wolfling.engine.entry import Entry, Tensors
+from wolfling.engine.entry import Entry, StepTensors
 from wolfling.engine.layout import HEADER
 from wolfling.jit import compiler
 from wolfling.jit.arithmetic import Arithmetic
@@ -60,8 +60,8 @@ class Watcher:
     def __init__(self, table: "AddressTable") -> None:
         self._entries = entries = table.entries
         step, state = entries[0].step, [name for name, _ in table.buffers[2:]]
-        self._names = [*state, *step.codes, *step.marks]
-        pinned = len(step.codes) + len(step.marks)
+        self._names = [*state, *step.codes, *step.metadata]
+        pinned = len(step.codes) + len(step.metadata)
         blank = array("q", [1] + [0] * (_NOTES * len(table.buffers) + 2 * pinned))
         for entry in entries:
             if entry.fingerprint is None:  # Its first word asks for it to be taken.
@@ -75,7 +75,7 @@ class Watcher:
         self._job = (ctypes.c_int64 * len(_Job))(*addresses, *counts)
         self._function = _compile()[1]
 
-    def read(self, tensors: Tensors) -> tuple[list[Entry], bool]:
+    def read(self, tensors: StepTensors) -> tuple[list[Entry], bool]:
         """Return the entries that have changed, and whether some weights have a new address."""
         self._function(tensors.params, tensors.grads, tensors.states, tensors.held, self._job)
         changes, has_moved = self._job[-2:]
@@ -146,10 +146,10 @@ class _Check(_Python):
             self.ret_void()
 
     def ask(self, field: str, kind: ir.Type) -> Register:
-        answer = self.variable(kind)
-        status = self.external(f"aoti_torch_get_{field}", I32, self.handle, answer)
+        output = self.variable(kind)
+        status = self.external(f"aoti_torch_get_{field}", I32, self.handle, output)
         self.require(self.compare("==", status, 0))
-        return self.get(answer, kind)
+        return self.get(output, kind)
 
     def mix(self, digest: Register, *words: Register) -> None:
         for word in words:

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 
 from wolfling.engine.addresses import AddressedBucket
-from wolfling.engine.bucket import Answers, Arguments, Mask, is_plain
+from wolfling.engine.bucket import Arguments, Mask, Outputs, is_plain
 from wolfling.engine.cpu.launch import Launch
-from wolfling.engine.entry import Entry, Tensors
+from wolfling.engine.entry import Entry, StepTensors
 from wolfling.engine.gpu.source import write_source
 from wolfling.engine.in_torch.batched import BatchedBucket
 from wolfling.engine.layout import Layout
@@ -39,7 +39,7 @@ class TritonBucket(AddressedBucket):
         self.in_torch = BatchedBucket(entries, key)
 
     @staticmethod
-    def takes(entry: Entry, tensors: Tensors) -> bool:
+    def takes(entry: Entry, tensors: StepTensors) -> bool:
         interpreted = os.environ.get("TRITON_INTERPRET") == "1"  # Which runs on CPU tensors.
         return (
             entry.step.is_separable
@@ -49,13 +49,13 @@ class TritonBucket(AddressedBucket):
         )
 
     def run(
-        self, stage: Stage, tensors: Tensors, among: Mask | None, arguments: Arguments
-    ) -> Answers:
-        if self.entries[0].step.programs[stage].has_barriers:
-            return self.in_torch.run(stage, tensors, among, arguments)
-        if stage not in self.prologues:
-            self.prologues[stage] = Launch(stage, self.table, worker=None)
-        prologue, table = self.prologues[stage], self.table.words
+        self, phase: Stage, tensors: StepTensors, among: Mask | None, arguments: Arguments
+    ) -> Outputs:
+        if self.entries[0].step.programs[phase].has_barriers:
+            return self.in_torch.run(phase, tensors, among, arguments)
+        if phase not in self.prologues:
+            self.prologues[phase] = Launch(phase, self.table, worker=None)
+        prologue, table = self.prologues[phase], self.table.words
         for turn in self.table.turns(among):
             prologue.run(tensors, turn, arguments)
             if prologue.layout.passes[0].has_loop and len(self.owners):

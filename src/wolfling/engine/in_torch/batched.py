@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from wolfling.engine import shards, strides
-from wolfling.engine.bucket import Answers, Arguments, Mask, is_plain, merge
-from wolfling.engine.entry import Entry, Tensors
+from wolfling.engine.bucket import Arguments, Mask, Outputs, is_plain, merge
+from wolfling.engine.entry import Entry, StepTensors
 from wolfling.engine.in_torch import flat, foreach
 from wolfling.engine.in_torch.eager import EagerBucket
 from wolfling.engine.in_torch.scalars import Scalars
@@ -17,35 +17,35 @@ _CPU_BATCH, _DEVICE_BATCH = 1 << 18, 1 << 24
 
 
 class BatchedBucket(EagerBucket):
-    """Takes dense tensors whose update is separable. Only a stage that answers waits for them."""
+    """Takes dense tensors whose update is separable. Only a phase that outputs waits for them."""
 
     needs_weights_layout = True
 
     @staticmethod
-    def takes(entry: Entry, tensors: Tensors) -> bool:
+    def takes(entry: Entry, tensors: StepTensors) -> bool:
         return entry.step.is_separable and is_plain(entry, tensors)
 
     def run(
-        self, stage: Stage, tensors: Tensors, among: Mask | None, arguments: Arguments
-    ) -> Answers:
-        program = self.entries[0].step.programs[stage]
+        self, phase: Stage, tensors: StepTensors, among: Mask | None, arguments: Arguments
+    ) -> Outputs:
+        program = self.entries[0].step.programs[phase]
         if not flat.takes(program):
-            return super().run(stage, tensors, among, arguments)
-        answers: Answers = {}
+            return super().run(phase, tensors, among, arguments)
+        outputs: Outputs = {}
         for places in self._batches(self.chosen(tensors, among)):
             entries = [self.entries[place] for place in places]
             states = [entry.local_state(tensors) for entry in entries]
             names = {*program.buffer_names, "weight"}
             lists = {name: [strides.real(state[name]) for state in states] for name in names}
-            scalars, found = Scalars(stage, entries, states, arguments), {}
+            scalars, found = Scalars(phase, entries, states, arguments), {}
             with np.errstate(all="ignore"):
                 if (calls := foreach.calls_of(program)) is not None:
                     foreach.run(calls, scalars, lists)
                 else:
                     found = flat.Flat(scalars, lists).run(int(arguments.get("capacity", 0)))
                 scalars.commit()
-            merge(answers, found, np.array(places), len(self.entries))
-        return answers
+            merge(outputs, found, np.array(places), len(self.entries))
+        return outputs
 
     def _batches(self, places: list[int]) -> Iterator[list[int]]:
         """A tensor that shares memory with another is a batch of its own, so they take turns."""

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from wolfling import ops
 from wolfling.engine import shards, stored, strides
-from wolfling.engine.bucket import Answers, Arguments, Bucket, Mask
-from wolfling.engine.entry import Entry, Tensors
+from wolfling.engine.bucket import Arguments, Bucket, Mask, Outputs
+from wolfling.engine.entry import Entry, StepTensors
 from wolfling.engine.formats import working_dtype
 from wolfling.engine.in_torch.scalars import leaf_number
 from wolfling.engine.program import Program
@@ -26,29 +26,31 @@ class EagerBucket(Bucket):
     name = "torch"
 
     @staticmethod
-    def takes(entry: Entry, tensors: Tensors) -> bool:
+    def takes(entry: Entry, tensors: StepTensors) -> bool:
         return True
 
     def run(
-        self, stage: Stage, tensors: Tensors, among: Mask | None, arguments: Arguments
-    ) -> Answers:
+        self, phase: Stage, tensors: StepTensors, among: Mask | None, arguments: Arguments
+    ) -> Outputs:
         places = self.chosen(tensors, among)
-        results = [self.run_one(self.entries[i], stage, tensors, arguments) for i in places]
-        answers: Answers = {}
-        for name, node in self.entries[0].step.programs[stage].answers.items():
+        results = [self.run_one(self.entries[i], phase, tensors, arguments) for i in places]
+        outputs: Outputs = {}
+        for name, node in self.entries[0].step.programs[phase].outputs.items():
             values = [result[name] for result in results]
             if node.op is Barrier.COLLECT:
                 owners = np.repeat(places, [len(rows) for rows in values])[:, None]
-                answers[name] = np.concatenate([owners, to_numpy(torch.cat(values))], axis=1)
+                outputs[name] = np.concatenate([owners, to_numpy(torch.cat(values))], axis=1)
             else:
-                answers[name] = np.zeros(len(self.entries))
+                outputs[name] = np.zeros(len(self.entries))
                 on_device = isinstance(values[0], Tensor)  # Then all are fetched in one wait.
-                answers[name][places] = to_numpy(torch.stack(values)) if on_device else values
-        return answers
+                outputs[name][places] = to_numpy(torch.stack(values)) if on_device else values
+        return outputs
 
-    def run_one(self, entry: Entry, stage: Stage, tensors: Tensors, arguments: Arguments) -> dict:
-        """Run a stage on one tensor, and return its answers. Nothing is stored until the end."""
-        program, state = entry.step.programs[stage], entry.local_state(tensors)
+    def run_one(
+        self, entry: Entry, phase: Stage, tensors: StepTensors, arguments: Arguments
+    ) -> dict:
+        """Run a phase on one tensor, and return its outputs. Nothing is stored until the end."""
+        program, state = entry.step.programs[phase], entry.local_state(tensors)
         if "grad" in program.slots:
             state["grad"] = shards.part_of(tensors.grads[entry.position], entry.param).to_dense()
         return Evaluation(program, entry, state, arguments).commit()
@@ -69,7 +71,7 @@ class Evaluation:
     ) -> None:
         self.program, self.entry, self.state, self.arguments = program, entry, state, arguments
         self.working, self.weight = working_dtype(program.dtype), strides.real(state["weight"])
-        self.like = entry.whole if entry.is_sharded and not program.is_separable else None
+        self.like = entry.unsharded if entry.is_sharded and not program.is_separable else None
         self.values: dict[Node, Any] = {}
         self.loaded: list[Tensor] = []
         with np.errstate(all="ignore"):
@@ -79,7 +81,7 @@ class Evaluation:
                     del self.values[finished]
 
     def commit(self) -> dict[str, Any]:
-        """Store what the program assigns, and return its answers."""
+        """Store what the program assigns, and return its outputs."""
         program, values = self.program, self.values
         final = {name: values[node] for name, node in dict(program.assignments).items()}
         for name, value in final.items():
@@ -92,7 +94,7 @@ class Evaluation:
             else:
                 value = value.view(()) if not strides.real(self.state[name]).ndim else value
                 stored.write(self.state, name, value, program.formats.get(name), seed)
-        return {name: values[node] for name, node in program.answers.items()}
+        return {name: values[node] for name, node in program.outputs.items()}
 
     def compute(self, node: Node, args: list[Any]) -> Any:
         if isinstance(node.op, Primitive):
@@ -102,7 +104,7 @@ class Evaluation:
         if isinstance(node.op, Barrier):
             return self.barrier(node, [plain(arg) for arg in args])
         if node.op is Leaf.INDEX:
-            return torch.atleast_1d(strides.places_in_memory(self.weight))
+            return torch.atleast_1d(strides.memory_indices(self.weight))
         if node.op is not Leaf.STORED:
             return leaf_number(node, self.entry, self.arguments)
         slot = self.program.slots[node.data]
@@ -130,9 +132,9 @@ class Evaluation:
             return ops.peak(*args)
         if node.op is Barrier.TOPK_STATS:
             return ops.topk_stats(args[0], node.data)
-        (answer,) = node.data.on([args])
-        answer = answer if like is None else shards.part_of(answer, like)
-        return answer.to(self.working).expand(self.weight.shape or 1)
+        (output,) = node.data.on([args])
+        output = output if like is None else shards.part_of(output, like)
+        return output.to(self.working).expand(self.weight.shape or 1)
 
     def number(self, value: Any) -> Any:
         """Off the CPU a reduction stays on its device, so that nothing waits for it."""

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from wolfling._compat.tensors import foreach
 from wolfling.engine import stored
-from wolfling.engine.bucket import Answers
+from wolfling.engine.bucket import Outputs
 from wolfling.engine.formats import BLOCK, scales_of, working_dtype
 from wolfling.engine.in_torch.eager import apply, to_numpy
 from wolfling.engine.in_torch.scalars import Scalars
@@ -25,11 +25,11 @@ from wolfling.ops.table import BOOL, INT, REAL, Barrier, Leaf, Part
 
 
 def takes(program: Program) -> bool:
-    """Whether all that a program sums or collects is an answer as it stands."""
+    """Whether all that a program sums or collects is an output as it stands."""
     barriers = {node for node in program.nodes if node.is_barrier}
     return (
         program.is_separable
-        and barriers == set(program.answers.values())
+        and barriers == set(program.outputs.values())
         and all(node.op in (Barrier.DOT, Barrier.COLLECT) for node in barriers)
     )
 
@@ -37,14 +37,14 @@ def takes(program: Program) -> bool:
 @lru_cache(maxsize=256)
 def _lowered(program: Program) -> tuple[Program, Loop, list[tuple[Node, list[Node]]]]:
     loop = lower(program, split(program)[0])
-    outputs = [node for store in loop.stores for node in (store.code, store.scale) if node]
-    outputs += [arg for answer in program.answers.values() for arg in answer.args]
-    kept = [*loop.decoded.values(), *outputs]
+    roots = [node for store in loop.stores for node in (store.code, store.scale) if node]
+    roots += [arg for output in program.outputs.values() for arg in output.args]
+    kept = [*loop.decoded.values(), *roots]
     return program, loop, lifetimes(in_order(kept), kept)
 
 
 class Flat:
-    """One run of a stage on a batch of dense tensors that all have their weights' layout."""
+    """One run of a phase on a batch of dense tensors that all have their weights' layout."""
 
     def __init__(self, scalars: Scalars, tensors: dict[str, list[Tensor]]) -> None:
         # Equal programs are lowered once, so the scalars must be those of that same graph.
@@ -60,7 +60,7 @@ class Flat:
         self.index = self.upload(starts.astype(np.int32)) + lanes
         self.inside = lanes < self.upload(self.counts[self.owners] - starts)
 
-    def run(self, capacity: int) -> Answers:
+    def run(self, capacity: int) -> Outputs:
         values: dict[Node, Any] = {}
         for node, done_with in self.order:
             source = self.loop.decoded.get(node)
@@ -76,8 +76,8 @@ class Flat:
                 foreach("copy_")(self.tensors[scales_of(store.buffer)], scales)
                 for state in self.scalars.states:
                     stored.pair(state, store.buffer)
-        answers = self.program.answers.items()
-        return {n: self.answer(a, [values[arg] for arg in a.args], capacity) for n, a in answers}
+        outputs = self.program.outputs.items()
+        return {n: self.output(a, [values[arg] for arg in a.args], capacity) for n, a in outputs}
 
     def compute(self, node: Node, values: dict[Node, Any]) -> Any:
         dtype = {REAL: self.working, INT: torch.int32, BOOL: torch.bool}[node.kind]
@@ -98,7 +98,7 @@ class Flat:
             return torch.where(self.inside, args[0].nan_to_num(0, 0, 0), 0).amax(1, keepdim=True)
         return apply(node, args, self.working)
 
-    def answer(self, node: Node, args: list[Any], capacity: int) -> Any:
+    def output(self, node: Node, args: list[Any], capacity: int) -> Any:
         if node.op is Barrier.DOT:
             x, y = (arg if isinstance(arg, Tensor) else float(arg) for arg in args)
             sums = to_numpy(torch.where(self.inside, x * y, 0).sum(1))

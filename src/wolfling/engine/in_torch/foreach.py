@@ -26,7 +26,7 @@ _BOUNDS = {table.MINIMUM: ("clamp_max", np.inf), table.MAXIMUM: ("clamp_min", -n
 
 
 @dataclass(frozen=True)
-class Call:
+class ForeachCall:
     """`result = foreach(name)(*fields, scalar)`, with nodes by their places in the program."""
 
     name: str
@@ -41,7 +41,7 @@ class _UnsupportedError(Exception):
 
 
 @lru_cache(maxsize=256)
-def calls_of(program: Program) -> list[Call] | None:
+def calls_of(program: Program) -> list[ForeachCall] | None:
     """Return the calls that make up a program, or None if it needs more than they can do."""
     if program.formats or program.has_barriers:
         return None
@@ -54,12 +54,14 @@ def calls_of(program: Program) -> list[Call] | None:
                 for name, fields, scalar in reversed(_select(node, uses)):
                     is_last_use = fields[0] is node or fields[0] not in needed
                     is_writable = fields[0].op is not Leaf.STORED or fields[0].data in final
-                    places = tuple(program.places[field] for field in fields)
+                    places = tuple(program.index_of[field] for field in fields)
                     factor, in_place = (
-                        program.places[scalar] if scalar else None,
+                        program.index_of[scalar] if scalar else None,
                         is_last_use and is_writable,
                     )
-                    calls.append(Call(name, program.places[node], places, factor, in_place))
+                    calls.append(
+                        ForeachCall(name, program.index_of[node], places, factor, in_place)
+                    )
                     needed.update(field for field in fields if field is not node)
     except _UnsupportedError:
         return None
@@ -128,7 +130,7 @@ def _fused_sum(x: Node, term: Node, uses: Counter[Node]) -> Step | None:
     return None
 
 
-def run(calls: list[Call], scalars: Scalars, tensors: dict[str, list[Tensor]]) -> None:
+def run(calls: list[ForeachCall], scalars: Scalars, tensors: dict[str, list[Tensor]]) -> None:
     """Update the tensors, which are listed under the program's names for them."""
     program, working = scalars.program, working_dtype(scalars.program.dtype)
     values = {
@@ -138,7 +140,7 @@ def run(calls: list[Call], scalars: Scalars, tensors: dict[str, list[Tensor]]) -
     }
     last_use = {place: call for call in calls for place in call.fields}
     final = {
-        n: program.places[node] for n, node in dict(program.assignments).items() if node.is_field
+        n: program.index_of[node] for n, node in dict(program.assignments).items() if node.is_field
     }
     for call in calls:
         scalar = (
@@ -158,7 +160,7 @@ def run(calls: list[Call], scalars: Scalars, tensors: dict[str, list[Tensor]]) -
         foreach("copy_")(tensors[name], value)
 
 
-def _make(call: Call, lists: list[Any], scalar: Any) -> list[Tensor]:
+def _make(call: ForeachCall, lists: list[Any], scalar: Any) -> list[Tensor]:
     name, options = call.name, {}
     if scalar is not None:
         for bound, limit in _BOUNDS.values():

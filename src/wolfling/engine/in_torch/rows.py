@@ -7,7 +7,7 @@ import torch
 
 from wolfling._compat.tensors import is_plain_memory
 from wolfling.engine.bucket import Arguments
-from wolfling.engine.entry import Entry, Tensors
+from wolfling.engine.entry import Entry, StepTensors
 from wolfling.engine.in_torch import foreach
 from wolfling.engine.in_torch.eager import EagerBucket, Evaluation
 from wolfling.engine.in_torch.scalars import Scalars
@@ -23,7 +23,7 @@ class RowsBucket(EagerBucket):
     """Takes tensors whose step changes nothing where the gradient is zero."""
 
     @staticmethod
-    def takes(entry: Entry, tensors: Tensors) -> bool:
+    def takes(entry: Entry, tensors: StepTensors) -> bool:
         grad, step = tensors.grads[entry.position], entry.step
         return (
             grad is not None
@@ -35,10 +35,12 @@ class RowsBucket(EagerBucket):
             and _ignores_zeros(step.programs[stages.update])
         )
 
-    def run_one(self, entry: Entry, stage: Stage, tensors: Tensors, arguments: Arguments) -> dict:
-        program, grad = entry.step.programs[stage], tensors.grads[entry.position]
+    def run_one(
+        self, entry: Entry, phase: Stage, tensors: StepTensors, arguments: Arguments
+    ) -> dict:
+        program, grad = entry.step.programs[phase], tensors.grads[entry.position]
         if (factor := factor_on_gradient(program)) is not None:  # Rows may repeat here.
-            scalars = Scalars(stage, [entry], [], arguments)
+            scalars = Scalars(phase, [entry], [], arguments)
             entry.param.add_(grad, alpha=float(scalars[program.nodes[factor]]))
             return {}
         state, grad = entry.local_state(tensors), grad.coalesce()
@@ -46,17 +48,17 @@ class RowsBucket(EagerBucket):
         rows = {name: state[name].index_select(0, index) for name in names} | {
             "grad": grad.values()
         }
-        answers = {}
+        outputs = {}
         if (calls := foreach.calls_of(program)) is None:
-            answers = Evaluation(program, entry, state | rows, arguments).commit()
+            outputs = Evaluation(program, entry, state | rows, arguments).commit()
         else:
             with np.errstate(all="ignore"):
-                scalars = Scalars(stage, [entry], [state], arguments)
+                scalars = Scalars(phase, [entry], [state], arguments)
                 foreach.run(calls, scalars, {name: [part] for name, part in rows.items()})
                 scalars.commit()
         for name in names & dict(program.assignments).keys():
             state[name].index_copy_(0, index, rows[name])
-        return answers
+        return outputs
 
 
 @lru_cache(maxsize=256)

@@ -25,7 +25,7 @@ def leaf_number(node: Node, entry: Entry, arguments: Arguments) -> Any:
         given = arguments[node.data]
         return np.float64(given[entry.position] if isinstance(given, np.ndarray) else given)
     if node.op is Leaf.COUNT:
-        return np.float64(entry.whole.numel())
+        return np.float64(entry.unsharded.numel())
     return _NUMBER_TYPES[node.kind](node.data)
 
 
@@ -33,10 +33,10 @@ class Scalars:
     """Works each value out when it is first asked for: one number if all tensors share it."""
 
     def __init__(
-        self, stage: Stage, entries: list[Entry], states: list[Stored], arguments: Arguments
+        self, phase: Stage, entries: list[Entry], states: list[Stored], arguments: Arguments
     ) -> None:
-        self.stage, self.entries, self.states, self.arguments = stage, entries, states, arguments
-        self.program: Program = entries[0].step.programs[stage]
+        self.phase, self.entries, self.states, self.arguments = phase, entries, states, arguments
+        self.program: Program = entries[0].step.programs[phase]
         self._known: dict[Node, Any] = {}
 
     def __getitem__(self, node: Node) -> Any:
@@ -65,6 +65,6 @@ class Scalars:
             return np.array([state[node.data].item() for state in self.states], np.float64)
         if node.op is Leaf.CONSTANT or (len(self.entries) == 1 and node.op is not Leaf.NUMBER):
             return leaf_number(node, self.entries[0], self.arguments)
-        place = self.program.places[node]
-        own = ((entry.step.programs[self.stage].nodes[place], entry) for entry in self.entries)
+        place = self.program.index_of[node]
+        own = ((entry.step.programs[self.phase].nodes[place], entry) for entry in self.entries)
         return np.array([leaf_number(*pair, self.arguments) for pair in own])
