@@ -54,6 +54,11 @@ def dispatch_mode(run: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) ->
     """Return a context in which every ATen operation goes to `run(function, args, kwargs)`."""
 
     class Mode(TorchDispatchMode):
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            """Otherwise torch imports its compiler, only to tell it to stay away."""
+            return False
+
         def __torch_dispatch__(
             self, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
