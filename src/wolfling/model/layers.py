@@ -60,6 +60,8 @@ _TABLE: dict[type | str, Row] = {
     nn.GroupNorm: _NORM,
 }
 
+_ATTENTION_PARTS = {"query", "q", "q_proj", "wq", "to_q", "qkv", "to_qkv", "attn", "attention"}
+
 _HARMLESS_METHODS = {"__init__", "reset_parameters", "extra_repr", "__repr__"}
 """What a subclass may define and still compute the same."""
 
@@ -78,6 +80,14 @@ def kind_of(layer: nn.Module) -> Kind:
         return row.kind
     name = type(layer).__name__.removesuffix("Gated")
     return Kind.NORM if name.endswith(("Norm", "Norm1d", "Norm2d", "Norm3d")) else Kind.OTHER
+
+
+def attends(model: nn.Module) -> bool:
+    """Tell whether a model seems to hold attention, by its classes' or its layers' names."""
+    return any(
+        "Attention" in type(layer).__name__ or name.rpartition(".")[2] in _ATTENTION_PARTS
+        for name, layer in model.named_modules()
+    )
 
 
 def output_axis(layer: nn.Module) -> int:

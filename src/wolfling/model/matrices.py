@@ -39,6 +39,22 @@ class Matrix(NamedTuple):
     output_axis: int
     computation: Computation | None
 
+    @property
+    def groups(self) -> int:
+        """The groups of a convolution, each of which sees its own inputs. Otherwise 1."""
+        groups = getattr(self.layer, "groups", 1)
+        return groups if isinstance(groups, int) and self.tensor.ndim > 2 else 1
+
+    @property
+    def outputs(self) -> int:
+        """The layer's output features or channels."""
+        return self.tensor.shape[1] * self.groups if self.output_axis else len(self.tensor)
+
+    @property
+    def inputs(self) -> int:
+        """The layer's input features or channels."""
+        return len(self.tensor) if self.output_axis else self.tensor.shape[1] * self.groups
+
 
 def matrices(model: nn.Module) -> dict[Tensor, Matrix]:
     """Return a model's matrices by parameter, in the order of definition.

@@ -1,36 +1,36 @@
 """Which of a model's parameters Muon orthogonalizes."""
 
-from collections.abc import Iterable, Iterator
-
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from wolfling.model.examples import Example
+from wolfling.model.heads import heads
+from wolfling.model.layers import Kind, kind_of
+from wolfling.model.matrices import Matrix, matrices
+from wolfling.optim.model_groups import ModelGroup
 from wolfling.optim.options import Group
 
 BLOCK_ROWS = 32
 """The rows in a block of a dense layer that sees one vector for each example."""
 
-_EMBEDDINGS = nn.Embedding, nn.EmbeddingBag
-_CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
-_TRANSPOSED = nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
 
-
-def muon_groups(model: nn.Module) -> list[Group]:
+def muon_groups(model: nn.Module, example: Example | None = None) -> list[Group]:
     """Split a model's parameters into the groups that [`Muon`][wolfling.Muon] makes of them.
 
     | Group | Parameters |
     |---|---|
     | No options of its own | The weights of dense, convolutional, attention and recurrent layers |
     | `block_rows=32` | Large `Linear` weights that see one vector for each example |
-    | `use_muon=False`, for AdamW | The output layer, embeddings, norms, biases and all else |
+    | `use_muon=False`, for AdamW | Heads, embeddings, stacks of experts, norms, biases, all else |
 
-    The output layer is taken to be the model's last layer with a weight matrix, if that is dense
-    or convolutional and not the only one. `Linear` layers are taken to see one vector for each
-    example, unless the model looks as if it reads tokens. There the polar factor of the whole
-    weight would cost more than the gradient does. An empty group is left out.
+    `Linear` layers are taken to see one vector for each example, unless the model looks as if it
+    reads tokens. There the polar factor of the whole weight would cost more than the gradient does.
+    An empty group is left out.
 
     Args:
         model: Any module.
+        example: An input, on which a run shows the heads: the layers whose outputs no other matrix
+            reads. Without it, they are guessed from the layers' names, widths and order.
 
     Examples:
         >>> model = nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 16), nn.Linear(16, 2))
@@ -41,53 +41,60 @@ def muon_groups(model: nn.Module) -> list[Group]:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"muon_groups needs a model, not a {type(model).__name__}")
-    if any(map(is_lazy, model.parameters())):
-        raise ValueError("the model's lazy layers have no shapes yet: call it on a batch first")
-    modules = list(model.modules())
-    hidden = _hidden_matrices(modules)
-    dense = set() if _reads_tokens(modules) else _parameters(modules, nn.Linear)
-    blocked = {weight for weight in hidden & dense if min(weight.shape) > 2 * BLOCK_ROWS}
+    hidden = hidden_matrices(model, example)
+    large = {tensor for tensor, matrix in hidden.items() if _is_large_dense(matrix)}
+    blocked = set() if _reads_tokens(model) else large
     params = list(model.parameters())
     groups: list[Group] = [
         {"params": [p for p in params if p in hidden and p not in blocked]},
         {"params": [p for p in params if p in blocked], "block_rows": BLOCK_ROWS},
         {"params": [p for p in params if p not in hidden], "use_muon": False},
     ]
-    return [group for group in groups if group["params"]]
+    return [ModelGroup(model, group) for group in groups if group["params"]]
 
 
-def _hidden_matrices(modules: list[nn.Module]) -> set[Tensor]:
-    excluded = _parameters(modules, _EMBEDDINGS)
-    layers = [module for module in modules if set(_matrices(module)) and not _is_layer_norm(module)]
-    if len(layers) > 1 and isinstance(layers[-1], (nn.Linear, *_CONVOLUTIONS, *_TRANSPOSED)):
-        excluded.update(layers[-1].parameters())
-    matrices = {matrix for layer in layers for matrix in _matrices(layer)} - excluded
-    return {matrix for matrix in matrices if 1 < len(matrix) < matrix.numel()}
+def hidden_matrices(model: nn.Module, example: Example | None = None) -> dict[Tensor, Matrix]:
+    """Return the matrices that map one hidden representation to the next."""
+    if any(map(is_lazy, model.parameters())):
+        raise ValueError("the model's lazy layers have no shapes yet: call it on a batch first")
+    outputs = heads(model, example)
+    return {
+        tensor: matrix
+        for tensor, matrix in matrices(model).items()
+        if tensor not in outputs and _is_linear_map(matrix)
+    }
 
 
-def _matrices(module: nn.Module) -> Iterator[Tensor]:
-    """A layer's own weight matrices. Tables of positions and the like go by other names."""
-    named = list(module.named_parameters(recurse=False))
-    if nn.utils.parametrize.is_parametrized(module):
-        named += module.get_submodule("parametrizations").named_parameters()
-    for name, param in named:
-        if "weight" in name and param.ndim > 1:
-            yield param
+def transposed_groups(model: nn.Module) -> dict[Tensor, int]:
+    """Return the matrices that store a column for each output, with their layers' groups."""
+    return {
+        tensor: matrix.groups
+        for tensor, matrix in matrices(model).items()
+        if matrix.output_axis == 1 and matrix.kind is not Kind.EMBEDDING
+    }
 
 
-def _reads_tokens(modules: list[nn.Module]) -> bool:
+def _is_linear_map(matrix: Matrix) -> bool:
+    """Tell one matrix of several rows and columns from a table, a stack of them or a vector."""
+    if matrix.kind is Kind.EMBEDDING:
+        return False
+    if matrix.kind in (Kind.DENSE, Kind.OTHER) and matrix.tensor.ndim > 2:
+        return False
+    if matrix.kind is Kind.OTHER and "weight" not in matrix.name:  # It may be a table.
+        return False
+    return 1 < matrix.outputs < matrix.tensor.numel()
+
+
+def _is_large_dense(matrix: Matrix) -> bool:
+    return matrix.kind is Kind.DENSE and min(matrix.tensor.shape) > 2 * BLOCK_ROWS
+
+
+def _reads_tokens(model: nn.Module) -> bool:
     """Whether the model is recurrent, or is built like a transformer for text or images."""
-    if any(isinstance(m, nn.RNNBase | nn.RNNCellBase | nn.MultiheadAttention) for m in modules):
+    layers = list(model.modules())
+    kinds = set(map(kind_of, layers))
+    if Kind.RECURRENT in kinds or any("Attention" in type(layer).__name__ for layer in layers):
         return True
-    makes_tokens = any(isinstance(m, (nn.Embedding, *_CONVOLUTIONS)) for m in modules)
-    attends = any("Attention" in type(module).__name__ for module in modules)
-    return attends or (makes_tokens and any(map(_is_layer_norm, modules)))
-
-
-def _is_layer_norm(module: nn.Module) -> bool:
-    """By name, since many libraries write their own."""
-    return type(module).__name__.endswith(("LayerNorm", "LayerNorm2d", "RMSNorm"))
-
-
-def _parameters(modules: Iterable[nn.Module], kind: type | tuple[type, ...]) -> set[Tensor]:
-    return {p for module in modules if isinstance(module, kind) for p in module.parameters()}
+    makes_tokens = not kinds.isdisjoint({Kind.EMBEDDING, Kind.CONVOLUTION})
+    names = (type(layer).__name__ for layer in layers)  # Many libraries write their own norms.
+    return makes_tokens and any(n.endswith(("LayerNorm", "LayerNorm2d", "RMSNorm")) for n in names)
