@@ -14,7 +14,19 @@ from typing import Any
 from llvmlite import ir
 
 from wolfling.jit import threads, values
-from wolfling.jit.values import F32, I32, I64, POINTER, VOID, Operand, Value, element_of, vector
+from wolfling.jit.values import (
+    F32,
+    I1,
+    I32,
+    I64,
+    POINTER,
+    VOID,
+    Operand,
+    Value,
+    element_of,
+    shaped_like,
+    vector,
+)
 
 
 class Variable:
@@ -103,22 +115,31 @@ class Function:
         b.position_at_end(done)
 
     def each_vector(
-        self, start: Operand, stop: Operand, lanes: int, body: Callable[[Value, Any], None]
+        self,
+        start: Operand,
+        stop: Operand,
+        lanes: int,
+        body: Callable[[Value, Any], None],
+        is_ragged: bool = True,
     ) -> None:
-        """Write `body(index, None)` for a range's full vectors, then `body(index, mask)` once."""
+        """Write `body(index, None)` for a range's full vectors, then `body(index, mask)` once.
+
+        The second is left out if the caller knows that the range is not ragged.
+        """
         stop = self.convert(stop, I64)
-        full = stop - ((stop - start) & (lanes - 1))
+        full = stop - ((stop - start) & (lanes - 1)) if is_ragged else stop
         with self.loop(start, full, lanes) as index:
             body(index, None)
-        with self.if_then(full < stop, likely=False):
-            body(full, self.lane_numbers(lanes) < stop - full)
+        if is_ragged:
+            with self.if_then(full < stop, likely=False):
+                body(full, self.lane_numbers(lanes) < stop - full)
 
     def if_then(self, condition: Operand, likely: bool | None = None) -> AbstractContextManager:
-        return self.builder.if_then(self.convert(condition, values.I1).llvm, likely)
+        return self.builder.if_then(self.convert(condition, I1).llvm, likely)
 
     def if_else(self, condition: Operand, likely: bool | None = None) -> AbstractContextManager:
         """Use it as `with f.if_else(c) as (then, otherwise)`, and enter each of those in turn."""
-        return self.builder.if_else(self.convert(condition, values.I1).llvm, likely)
+        return self.builder.if_else(self.convert(condition, I1).llvm, likely)
 
     def leave(self, result: Operand = None) -> None:
         """`return`, as the last thing in a branch."""
@@ -134,6 +155,13 @@ class Function:
         pairs = zip(args, callee.args, strict=True)
         operands = [self.convert(arg, wanted.type).llvm for arg, wanted in pairs]
         return Value(self.builder, self.builder.call(callee.llvm, operands))
+
+    def shared(self, name: str, write: Callable[[], "Function"]) -> "Function":
+        """Return the module's function of this name, which `write` writes if it is not there."""
+        written = vars(self.module).setdefault("shared_functions", {})
+        if name not in written:
+            written[name] = write()
+        return written[name]
 
     def external(self, name: str, returns: ir.Type, *args: Value) -> Value:
         """Call a C function."""
@@ -165,11 +193,12 @@ class Function:
         return Value(self.builder, memory)
 
     def at(self, pointer: Value, kind: ir.Type, index: Operand) -> Value:
-        """Return a pointer `index` elements further on. A vector type counts its lanes singly."""
+        """Return a pointer `index` elements further on, or a vector of them for a vector index."""
         if isinstance(index, int) and index == 0:
             return pointer
-        offset = [self.convert(index, I64).llvm]
-        address = self.builder.gep(pointer.llvm, offset, source_etype=element_of(kind))
+        offset = self.convert(index, I64)
+        address = self.builder.gep(pointer.llvm, [offset.llvm], source_etype=element_of(kind))
+        address.type = shaped_like(offset.type, POINTER)
         return Value(self.builder, address)
 
     def get(
@@ -199,9 +228,33 @@ class Function:
             result = result.with_lane(lane, self.get(pointer, element, index))
         return result
 
-    def prefetch(self, address: Value, write: bool = False) -> None:
-        """Ask for memory to be brought into the cache. Any address is safe."""
-        access, keep, data = (self.convert(flag, I32) for flag in (write, 3, 1))
+    def get_strided(
+        self, pointer: Value, kind: ir.VectorType, stride: Operand, mask: Value | None = None
+    ) -> Value:
+        """Load a vector whose lanes are `stride` elements apart. A mask must hold lane 0."""
+        if isinstance(stride, int) and stride == 1:
+            return self.get(pointer, kind, 0, mask)
+        lanes = range(kind.count)
+        if isinstance(stride, int) and stride == 2:
+            wanted = self.convert([True] * kind.count, vector(I1, kind.count))
+            wanted = wanted if mask is None else mask
+            pairs = (number for lane in lanes for number in (lane, kind.count))
+            spread = wanted.shuffle(pairs, self.convert(False, wanted.type))
+            both = self.get(pointer, vector(kind.element, 2 * kind.count), 0, spread)
+            return both.shuffle(2 * lane for lane in lanes)
+        if mask is None:
+            return self.gather(pointer, [stride * lane for lane in lanes], kind.element)
+        addresses = self.at(pointer, kind, self.lane_numbers(kind.count, I64) * stride)
+        return self.get_each(addresses, kind, mask)
+
+    def get_each(self, addresses: Value, kind: ir.VectorType, mask: Value) -> Value:
+        """Load each lane from its own address. Lanes outside `mask` are zero."""
+        operands = addresses, self.convert(1, I32), mask, Value(self.builder, kind(None))
+        return values.intrinsic("masked.gather", kind, *operands, over=[kind, addresses.type])
+
+    def prefetch(self, address: Value, write: bool = False, level: int = 1) -> None:
+        """Ask for memory to be brought into a level of the cache. Any address is safe."""
+        access, keep, data = (self.convert(flag, I32) for flag in (write, 4 - level, 1))
         values.intrinsic("prefetch", VOID, address, access, keep, data, over=[POINTER])
 
     def fetch_add(self, pointer: Value, amount: Value, order: str = "monotonic") -> Value:
@@ -211,5 +264,5 @@ class Function:
 
     def move(self, source: Value, target: Value, size: Operand) -> None:
         """Copy `size` bytes. The two ranges may overlap."""
-        operands = target, source, self.convert(size, I64), self.convert(False, values.I1)
+        operands = target, source, self.convert(size, I64), self.convert(False, I1)
         values.intrinsic("memmove", VOID, *operands, over=[POINTER, POINTER, I64])
