@@ -1,1 +1,1 @@
-"""How a rule's move is applied to the weights, and the stages of a step that join the two."""
+"""How a rule's move is applied to the weights, and the phases of a step that join the two."""

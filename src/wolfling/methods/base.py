@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import torch
 from torch import Tensor
@@ -10,24 +10,26 @@ from torch import Tensor
 from wolfling.ops import Value
 from wolfling.rules.base import Move, Options, Slot, State
 
-if TYPE_CHECKING:
-    from wolfling.methods.spec import StepSpec
+Phase: TypeAlias = Callable[[Any, State, Options], dict[str, Value] | None]
+"""One phase's work on one tensor, given its `StepSpec`. It may output some sums or a list."""
+Stage = Phase
 
-Stage: TypeAlias = Callable[["StepSpec", State, Options], dict[str, Value] | None]
-"""One phase's work on one tensor. It may answer with numbers, which add up over shards."""
+Start: TypeAlias = tuple[Tensor, dict[str, float]]
+"""The unsharded weights that a tensor starts from, and what to fill its slots and metadata with."""
 
 
 @dataclass(frozen=True)
 class Method:
-    """Applies a move. This one is free: it adds the move to the weights.
-
-    Attributes:
-        marks: The plain numbers that it keeps in the state, each 0 at first.
-        stages: What it runs after the update, on every tensor that it covers.
-    """
+    """Applies a move. This one is free: it adds the move to the weights."""
 
     marks: ClassVar[tuple[str, ...]] = ()
-    stages: ClassVar[tuple[Stage, ...]] = ()
+
+    # What it declares
+
+    @property
+    def name(self) -> str:
+        """What error messages call it, if it needs each tensor in its own shape."""
+        return ""
 
     @property
     def slots(self) -> dict[str, Slot]:
@@ -35,18 +37,45 @@ class Method:
         return {}
 
     @property
+    def metadata(self) -> tuple[str, ...]:
+        """The plain integers that it keeps in the state, each 0 at first."""
+        return self.marks
+
+    @property
     def step_sizes(self) -> Literal["weight", "tensor"] | None:
         """See `State.step_sizes`."""
         return None
 
     @property
-    def name(self) -> str:
-        """What error messages call it, if it needs to see each tensor whole."""
-        return ""
+    def later_phases(self) -> tuple[Phase, ...]:
+        """What its coordinator runs after the update, also on a tensor without a gradient.
+
+        If there are any, one of them writes the weights and takes them into their average.
+        """
+        return ()
+
+    @property
+    def stages(self) -> tuple[Phase, ...]:
+        return self.later_phases
+
+    @property
+    def remembers_weights(self) -> bool:
+        """Whether its state is right only for the weights that the last step left."""
+        return False
+
+    @property
+    def fallback(self) -> "Method":
+        """The method of the tensors that this one does not cover."""
+        return FREE
 
     def covers(self, weight: Tensor) -> bool:
-        """Tell whether it applies to a tensor. The others are free."""
         return True
+
+    # Its part in the update, which is traced
+
+    def gradient(self, g: Value, s: State) -> Value:
+        """The gradient that the rule is to see."""
+        return g
 
     def position(self, s: State) -> Value:
         """The point that weight decay acts on."""
@@ -59,12 +88,17 @@ class Method:
     def apply(self, move: Move, s: State) -> None:
         s["weight"] = s["weight"] + move.delta
 
+    # How a tensor starts
+
     def needs_fit(self, state: Mapping[str, Any], dtype: torch.dtype) -> bool:
         """Tell whether `fit` must come before this tensor's next move."""
         return False
 
-    def fit(self, weight: Tensor, state: Mapping[str, Any]) -> tuple[Tensor, dict[str, float]]:
-        """Return the whole tensor as it is to start, and what to fill slots and marks with."""
+    def fit(self, weight: Tensor, state: Mapping[str, Any]) -> Start:
+        return weight, {}
+
+    def restart(self, weight: Tensor, state: Mapping[str, Any]) -> Start:
+        """Go on from weights that were reloaded, if it `remembers_weights`."""
         return weight, {}
 
 

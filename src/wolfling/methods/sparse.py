@@ -13,7 +13,7 @@ from torch import Tensor
 
 from wolfling import ops
 from wolfling.methods.average import follow_weights
-from wolfling.methods.base import Method, Stage
+from wolfling.methods.base import Method
 from wolfling.methods.spec import StepSpec
 from wolfling.model.selection import is_covered
 from wolfling.ops import Value, dot, where
@@ -123,7 +123,7 @@ class Sparse(Method):
     """Keeps the tensors of more than `min_size` entries sparse."""
 
     marks: ClassVar[tuple[str, ...]] = ("fitted_to",)
-    stages: ClassVar[tuple[Stage, ...]] = (sample_scores, count_scores, keep_largest, track)
+    later_phases = (sample_scores, count_scores, keep_largest, track)
     min_size: int
 
     @property

@@ -1,6 +1,5 @@
 """The base of every optimizer: groups, the step, and saving."""
 
-import inspect
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -17,8 +16,9 @@ from wolfling._compat import optimizers as private
 from wolfling._compat.tensors import set_grad_enabled, without_autocast
 from wolfling.engine.entry import RefusedError
 from wolfling.engine.phases import Stepper
-from wolfling.optim import averaging, checkpoint, options, wrappers
+from wolfling.optim import averaging, checkpoint, lookup, options, wrappers
 from wolfling.optim.groups import CLASSES, Groups
+from wolfling.optim.model_groups import ModelGroup
 from wolfling.optim.options import COMMON, SHARED_DEFAULTS, Group
 from wolfling.ranges import NON_NEGATIVE
 from wolfling.rules.base import Rule
@@ -47,7 +47,7 @@ class Optimizer(torch.optim.Optimizer):
     rule: ClassVar[Rule]
     torch_options: ClassVar[Mapping[str, Option]] = {}
     _early_step: Callable[[], None] | None = None  # What is left of `step` in `step_in_backward`.
-    grad_norm: float | None = None
+    grad_norm: float | None  # No default here, which a wrapper's subclass would read instead.
     _is_averaged = False
     _is_building = False
 
@@ -68,7 +68,7 @@ class Optimizer(torch.optim.Optimizer):
         self._groups = Groups(type(self))
         if wrappers.is_built_by_zero():
             self._groups.checks.append(wrappers.check_whole_model)
-        if (model := _model_of(params)) is not None:
+        if (model := lookup.given_model(params)) is not None:
             self._groups.model = weakref.ref(model)
         if isinstance(params, nn.Module) and not isinstance(params, nn.ParameterList):
             params = self._groups_of(params)
@@ -86,6 +86,8 @@ class Optimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: Group) -> None:
         if self._early_step:
             raise RuntimeError("close step_in_backward before adding a group, then call it again")
+        if isinstance(param_group, ModelGroup):
+            param_group = dict(param_group)
         if isinstance(param_group, dict) and param_group.keys() & {"lr_multiple", "rule"}:
             param_group = dict(param_group)
             multiple = NON_NEGATIVE.check("lr_multiple", param_group.pop("lr_multiple", 1))
@@ -289,10 +291,4 @@ class Optimizer(torch.optim.Optimizer):
     def _start_afresh(self) -> None:
         self._stepper, self._early_steppers = Stepper(), defaultdict[Tensor, Stepper](Stepper)
         self._budgets = Budgets()
-
-
-def _model_of(params: object) -> nn.Module | None:
-    """Return the model that is given, or whose `parameters()` are. It tells their names."""
-    if inspect.isgenerator(params):
-        params = inspect.getgeneratorlocals(params).get("self")
-    return params if isinstance(params, nn.Module) else None
+        self.grad_norm = None

@@ -1,0 +1,40 @@
+"""Finds the model behind an optimizer's parameters. It tells their names and their layers."""
+
+import gc
+import inspect
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+
+from wolfling._compat.modules import is_initialised
+from wolfling.optim.model_groups import ModelGroup
+
+
+def given_model(params: object) -> nn.Module | None:
+    """Return the model that a constructor is given: itself, its `parameters()` or its groups."""
+    if isinstance(params, list | tuple):
+        return next((group.model for group in params if isinstance(group, ModelGroup)), None)
+    if inspect.isgenerator(params):
+        params = inspect.getgeneratorlocals(params).get("self")
+    return params if isinstance(params, nn.Module) else None
+
+
+def search_for_model(params: Iterable[Tensor]) -> nn.Module | None:
+    """Return a module that holds those of the parameters that belong to any, or else None.
+
+    A parameter has no link to its layer, so this goes through all of the process's objects, which
+    takes up to a tenth of a second. It is the last resort, for an optimizer that was given lists
+    and must still tell a norm's gain from a matrix.
+    """
+    wanted = set(params)
+    modules = [one for one in gc.get_objects() if issubclass(type(one), nn.Module)]
+    modules = list(filter(is_initialised, modules))
+    children = {id(child) for module in modules for child in module.children()}
+    roots = []
+    for module in modules:
+        if id(module) not in children:
+            if wanted <= (held := set(module.parameters())):
+                return module
+            if not wanted.isdisjoint(held):
+                roots.append(module)
+    return nn.ModuleList(roots) if roots else None
