@@ -48,7 +48,6 @@ class Optimizer(torch.optim.Optimizer):
     torch_options: ClassVar[Mapping[str, Option]] = {}
     _early_step: Callable[[], None] | None = None  # What is left of `step` in `step_in_backward`.
     grad_norm: float | None  # No default here, which a wrapper's subclass would read instead.
-    _is_averaged = False
     _is_building = False
 
     def __init_subclass__(cls) -> None:
@@ -66,8 +65,8 @@ class Optimizer(torch.optim.Optimizer):
             raise TypeError(f"{type(self).__name__} must pass its rule's option {name!r}")
         options.serialise(defaults)
         self._groups = Groups(type(self))
-        if wrappers.is_built_by_zero():
-            self._groups.checks.append(wrappers.check_whole_model)
+        self._groups.checks += wrappers.checks_for_builder()
+        self._swap = averaging.Swap()
         if (model := lookup.given_model(params)) is not None:
             self._groups.model = weakref.ref(model)
         if isinstance(params, nn.Module) and not isinstance(params, nn.ParameterList):
@@ -129,7 +128,7 @@ class Optimizer(torch.optim.Optimizer):
     @private.outside_compile
     def _advance(self, early: tuple[int, Tensor] | None = None) -> None:
         """Step every group, or else one parameter of the group with some index."""
-        if self._is_averaged:
+        if self._swap.is_active:
             raise RuntimeError("the model holds the averaged weights: leave averaged() to step")
         groups, known, recording = self.param_groups, self._groups, torch.is_grad_enabled()
         set_grad_enabled(False)
@@ -185,7 +184,7 @@ class Optimizer(torch.optim.Optimizer):
             ...     prediction = model(torch.ones(4))
         """
         self._groups.read(self.param_groups, self.defaults)
-        return averaging.averaged(self, model, data)
+        return self._swap.averaged(self, model, data)
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -205,7 +204,7 @@ class Optimizer(torch.optim.Optimizer):
         self._groups.serialise(self.param_groups, self.defaults)
         for group in self.param_groups:
             checkpoint.tag(group, self._names()[-1])
-        return checkpoint.export(super().state_dict(), bool(self.torch_options))
+        return checkpoint.write(super().state_dict(), self.param_groups, self._schema())
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Load a copy of a checkpoint, this optimizer's or its counterpart's in `torch.optim`.
@@ -217,32 +216,9 @@ class Optimizer(torch.optim.Optimizer):
         state_dict = state_dict.copy()
         for pre_hook in private.load_hooks(self, "pre"):
             state_dict = pre_hook(self, state_dict) or state_dict
-        saved_groups, saved_state = state_dict.get("param_groups"), state_dict.get("state")
-        if not (isinstance(saved_groups, list | tuple) and isinstance(saved_state, Mapping)):
-            raise ValueError(
-                "this is not an optimizer's checkpoint: it needs state and param_groups"
-            )
-        if len(saved_groups) != len(self.param_groups):
-            raise ValueError(
-                f"the checkpoint has {len(saved_groups)} parameter groups, where the optimizer "
-                f"has {len(self.param_groups)}"
-            )
         self._groups.serialise(self.param_groups, self.defaults)
-        groups, state = [], defaultdict[Tensor, Any](dict)
-        for live, saved in zip(self.param_groups, saved_groups, strict=True):
-            group = checkpoint.merge_group(live, saved, self._names(), self._is_counterpart)
-            checkpoint.tag(group, self._names()[-1])
-            groups.append(group)
-            spec = self._groups.checked(group).settings.spec
-            for param, key in zip(live["params"], saved["params"], strict=True):
-                if key in saved_state:
-                    try:
-                        state[param] = checkpoint.copy_state(saved_state[key], param, spec)
-                    except ValueError as error:
-                        name = self.name_of(param)
-                        raise ValueError(f"the checkpoint does not fit {name}: {error}") from None
-        self.__setstate__({"state": state, "param_groups": groups})
-        self._groups.read(groups, self.defaults)
+        self.__setstate__(checkpoint.read(state_dict, self.param_groups, self._schema()))
+        self._groups.read(self.param_groups, self.defaults)
         for post_hook in private.load_hooks(self, "post"):
             post_hook(self)
 
@@ -253,6 +229,7 @@ class Optimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             group.update(SHARED_DEFAULTS | group)
         if "_groups" not in vars(self):
+            self._swap = averaging.Swap()
             self._groups = Groups(type(self))
             self._groups.shapes = [
                 list(map(wrappers.shape_of, group["params"])) for group in self.param_groups
@@ -287,6 +264,15 @@ class Optimizer(torch.optim.Optimizer):
             if "rule" in vars(parent) or parent.__module__.startswith(f"{__package__}."):
                 break
         return names
+
+    def _schema(self) -> checkpoint.Schema:
+        return checkpoint.Schema(
+            names=self._names(),
+            is_drop_in=bool(self.torch_options),
+            is_counterpart=self._is_counterpart,
+            spec_of=lambda group: self._groups.checked(group).settings.spec,
+            name_of=self.name_of,
+        )
 
     def _start_afresh(self) -> None:
         self._stepper, self._early_steppers = Stepper(), defaultdict[Tensor, Stepper](Stepper)

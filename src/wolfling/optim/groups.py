@@ -83,7 +83,7 @@ class Groups:
 
     def check_tensors(self, groups: list[Group]) -> None:
         for group, settings, shapes in zip(groups, self._settings, self.shapes, strict=False):
-            wrappers.check_whole_tensors(group, settings, shapes)
+            wrappers.check_unflattened(group, settings, shapes)
 
     def names(self, groups: list[Group]) -> dict[torch.Tensor, str]:
         """Return each parameter's name if that is known, and otherwise its position."""

@@ -12,6 +12,7 @@ from wolfling._compat.optimizers import inner_tensors
 from wolfling.engine import shards, stored, strides
 from wolfling.engine.formats import working_dtype
 from wolfling.methods.constrained import Constrained
+from wolfling.optim import wrappers
 from wolfling.optim.backward import SpentGradient
 from wolfling.optim.base import Optimizer
 from wolfling.optim.options import Group
@@ -121,13 +122,9 @@ def diagnose(optimizer: Any) -> list[Diagnosis]:
 
 
 def _unwrap(optimizer: Any) -> Optimizer:
-    """Accelerate, Lightning and `ZeroRedundancyOptimizer` each hold the optimizer by some name."""
-    inner = getattr(optimizer, "optimizer", None) or getattr(optimizer, "optim", None)
-    if inner is not None:
-        return _unwrap(inner)
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"diagnose needs a wolfling optimizer, not {type(optimizer).__name__}")
-    return optimizer
+    if not isinstance(inner := wrappers.unwrapped(optimizer), Optimizer):
+        raise TypeError(f"diagnose needs a wolfling optimizer, not {type(inner).__name__}")
+    return inner
 
 
 def _in_set(

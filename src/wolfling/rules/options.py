@@ -38,13 +38,13 @@ def choice(*choices: Hashable) -> Static:
 
 
 def integer(low: int, high: int) -> Static:
-    """Declare an option that is a whole number from `low` to `high`."""
+    """Declare an option that is an integer from `low` to `high`."""
 
     def check(name: str, value: Any) -> int:
         if isinstance(value, bool) or not (
             isinstance(value, Integral) and low <= int(value) <= high
         ):
-            raise ValueError(f"{name} must be a whole number from {low} to {high}, not {value!r}")
+            raise ValueError(f"{name} must be an integer from {low} to {high}, not {value!r}")
         return int(value)
 
     return Static(check)

@@ -45,7 +45,7 @@ class State(ABC):
     Attributes:
         dtype: The weights' own. The arithmetic is in float32 or float64.
         count: The number of weights.
-        index: Each weight's place in this process's memory, as an integer.
+        index: Each weight's position in this process's memory, as an integer.
         resolution: The relative spacing of stored values, or 0 at full precision.
         step_sizes: Whether a Frank-Wolfe step has a size for each `"weight"` or for the
             `"tensor"`. It is None if there is no such step.
