@@ -188,7 +188,7 @@ def test_the_python_watcher_gives_the_native_ones_result(build, monkeypatch):
         return feed(optimizer, 2)
 
     native = run()
-    monkeypatch.setattr("wolfling.engine.cpu.watcher.available", lambda: False)
+    monkeypatch.setattr("wolfling.engine.cpu.guard.available", lambda: False)
     identical(run(), native)
 
 

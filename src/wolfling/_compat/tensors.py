@@ -3,7 +3,7 @@
 import ctypes
 from contextlib import AbstractContextManager
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -59,31 +59,42 @@ def is_plain_memory(tensor: Tensor) -> bool:
     return bool(tensor.data_ptr()) or tensor.is_meta or not tensor.numel()
 
 
-@cache
-def tensor_offsets() -> tuple[int, int] | None:
-    """Find where a Python tensor holds its C++ one, and where that holds its dispatch keys.
+class Offsets(NamedTuple):
+    """Where a Python tensor holds its type and its C++ tensor, and that one its dispatch keys."""
 
-    Each offset must be the only one that fits several different tensors. If not, this is None.
+    type: int
+    handle: int
+    keys: int
+
+
+@cache
+def tensor_offsets() -> Offsets:
+    """Find each offset as the only one at which several different tensors hold what they should.
+
+    Raises:
+        AttributeError: If torch lacks a private name that tells what they should hold.
+        LookupError: If no offset fits, or several do.
     """
     complex_ = torch.ones(2, dtype=torch.complex64, device="cpu")
     samples = [nn.Parameter(complex_.real), complex_.conj(), complex_.to("meta")]
 
-    def offsets(addresses: list[int], values: list[int], size: int) -> list[int]:
-        return [
+    def find(what: str, addresses: list[int], values: list[int], size: int) -> int:
+        fitting = [
             offset
             for offset in range(0, size, 8)
             if [ctypes.c_uint64.from_address(one + offset).value for one in addresses] == values
         ]
+        if len(fitting) != 1:
+            raise LookupError(f"{len(fitting)} offsets hold a tensor's {what}")
+        return fitting[0]
 
-    try:
-        inner = [sample._cdata for sample in samples]
-        keys = [torch._C._dispatch_keys(sample).raw_repr() for sample in samples]
-        (handle,) = offsets(list(map(id, samples)), inner, Tensor.__basicsize__)
-        (key_set,) = offsets(inner, keys, 184)  # No more than the C++ object's size.
-    except (AttributeError, ValueError):
-        return None
-    is_type_second = all(offsets([id(x)], [id(type(x))], 16) == [8] for x in samples)
-    return (handle, key_set) if is_type_second else None
+    outer, inner = [id(x) for x in samples], [x._cdata for x in samples]
+    keys = [torch._C._dispatch_keys(x).raw_repr() for x in samples]
+    return Offsets(
+        type=find("type", outer, [id(type(x)) for x in samples], object.__basicsize__),
+        handle=find("C++ object", outer, inner, Tensor.__basicsize__),
+        keys=find("dispatch keys", inner, keys, 184),  # No more than the C++ object's size.
+    )
 
 
 def tensor_without_memory(cls: type[Tensor], like: Tensor) -> Any:

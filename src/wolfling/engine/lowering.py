@@ -37,8 +37,8 @@ class Store:
 
 
 @dataclass(frozen=True, eq=False)
-class Loop:
-    """The body of a pass.
+class Body:
+    """What the loop of a pass does for each weight.
 
     Attributes:
         decoded: For each value that is in memory, the graph that gives it from loads.
@@ -48,19 +48,33 @@ class Loop:
 
     decoded: dict[Node, Node]
     stores: list[Store]
+    reductions: list[Node]
     seeds: list[Node]
     uses: Counter[Node]
 
+    @property
+    def results(self) -> list[Node]:
+        """The values that it stores or reduces."""
+        reduced = [arg for node in self.reductions for arg in node.args]
+        return [store.value for store in self.stores] + reduced
 
-def lower(program: Program, sweep: Pass) -> Loop:
-    decoded = {node: _decoded(program, buffer) for node, buffer in sweep.loads.items()}
+    @property
+    def old_scales(self) -> list[Node]:
+        """The loads of the block scales that it decodes with."""
+        nodes = in_order(self.decoded.values())
+        return [node for node in nodes if node.op is Leaf.LOAD and node.extent is Extent.BLOCK]
+
+
+def lower(program: Program, pass_: Pass) -> Body:
+    decoded = {node: _decoded(program, buffer) for node, buffer in pass_.loads.items()}
     index, seed = Node(Leaf.INDEX, kind=INT, extent=Extent.FIELD), program.rounding_seed
     noise = rounding_noise(Traced(index), Traced(seed)) if seed else None
-    stores = [_store(program, name, value, sweep, noise) for name, value in sweep.stores.items()]
+    stores = [_store(program, name, value, pass_, noise) for name, value in pass_.stores.items()]
     added = in_order([*decoded.values(), *(store.code for store in stores)], known=program.index_of)
     uses = Counter(arg for node in (*program.nodes, *added) for arg in set(node.args))
     uses.update(node for _, node in program.assignments)
-    return Loop(decoded, stores, [node for node in added if node.extent is Extent.SCALAR], uses)
+    seeds = [node for node in added if node.extent is Extent.SCALAR]
+    return Body(decoded, stores, pass_.reductions, seeds, uses)
 
 
 def _decoded(program: Program, buffer: str) -> Node:
@@ -72,10 +86,10 @@ def _decoded(program: Program, buffer: str) -> Node:
     return rounded.decode(*map(Traced, loads)).node if rounded else loads[0]
 
 
-def _store(program: Program, buffer: str, value: Node, sweep: Pass, noise: Traced | None) -> Store:
+def _store(program: Program, buffer: str, value: Node, pass_: Pass, noise: Traced | None) -> Store:
     before, slot = None, program.slots.get(buffer)
     if slot and slot.skip_if_unchanged and program.is_separable:
-        before = next((node for node, held in sweep.loads.items() if held == buffer), None)
+        before = next((node for node, held in pass_.loads.items() if held == buffer), None)
     if not (rounded := program.formats.get(buffer)):
         return Store(buffer, value, value, None, None, before)
     peaks: list[Node] = []

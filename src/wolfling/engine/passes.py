@@ -13,12 +13,12 @@ from wolfling.ops.graph import Node
 from wolfling.ops.table import Barrier, Leaf
 
 CALLS = (Barrier.CALL_TORCH, Barrier.TOPK_STATS)
-"""The barriers that need their operands as whole tensors. The others accumulate as they go."""
+"""The barriers that need their operands as complete tensors. The others accumulate as they go."""
 
 
 @dataclass(frozen=True, eq=False)
 class Pass:
-    """One sweep over the weights. A buffer is a stored tensor or temporary memory, by name.
+    """One trip over the weights. A buffer is a stored tensor or temporary memory, by name.
 
     Attributes:
         scalars: The per-tensor values that become known as the pass begins, in order.
@@ -26,7 +26,7 @@ class Pass:
         loads: The buffer of each value that is in memory as the pass begins.
         stores: The value that each buffer receives.
         reductions: What the pass accumulates for the next.
-        calls: What runs on whole tensors after the pass, with the buffer of each operand.
+        calls: What runs on complete tensors after the pass, with the buffer of each operand.
     """
 
     scalars: list[Node]

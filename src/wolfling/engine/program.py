@@ -1,7 +1,7 @@
 """Traces a phase into a graph, which tells what state it needs and is what back ends run."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -24,7 +24,7 @@ class Program:
     """One phase of a step, for weights of one dtype.
 
     Programs are equal if the same compiled code serves them. They may still differ in their
-    numbers and in the torch code that they call, which lie at the same places in `nodes`.
+    numbers and in the torch code that they call, which lie at the same indices in `nodes`.
 
     Attributes:
         nodes: Every value, operands first.
@@ -37,11 +37,11 @@ class Program:
 
     dtype: torch.dtype
     nodes: list[Node]
-    assignments: list[tuple[str, Node]]
-    outputs: dict[str, Node]
-    slots: dict[str, Slot]
-    formats: dict[str, Format]
-    rounding_seed: Node | None
+    assignments: list[tuple[str, Node]] = field(default_factory=list)
+    outputs: dict[str, Node] = field(default_factory=dict)
+    slots: dict[str, Slot] = field(default_factory=dict)
+    formats: dict[str, Format] = field(default_factory=dict)
+    rounding_seed: Node | None = None
 
     @cached_property
     def is_separable(self) -> bool:
@@ -54,7 +54,7 @@ class Program:
 
     @cached_property
     def index_of(self) -> dict[Node, int]:
-        return {node: place for place, node in enumerate(self.nodes)}
+        return {node: index for index, node in enumerate(self.nodes)}
 
     @cached_property
     def lifetimes(self) -> list[tuple[Node, list[Node]]]:
@@ -103,8 +103,8 @@ def trace(phase: Stage, spec: StepSpec, dtype: torch.dtype) -> Program:
     """Record a phase. What cannot be right on every back end raises `ValueError`."""
     state = _TracedState(spec, dtype)
     variables = {
-        name: Traced(Node(Leaf.OPTION, data=place), truth=None if name == "lr" else True)
-        for place, name in enumerate(spec.variables)
+        name: Traced(Node(Leaf.OPTION, data=index), truth=None if name == "lr" else True)
+        for index, name in enumerate(spec.variables)
     }
     returned = phase(spec, state, Options(**dict(spec.constants), **variables)) or {}
     outputs = {name: node_of(value, REAL, "an output") for name, value in returned.items()}

@@ -36,12 +36,16 @@ class Cut(NamedTuple):
 
 def kth_largest(values: NDArray[Any], k: int) -> Cut:
     """Find the k-th largest of a flat array. NaN counts as larger than any number."""
+    return partition(values.copy(), k)
+
+
+def partition(values: NDArray[Any], k: int) -> Cut:
+    """As `kth_largest`, but in place: it leaves the k largest at the end of the array."""
     rank = len(values) - k
-    ordered = np.partition(values, rank)  # Many times faster than torch.kthvalue.
-    ties = ordered == ordered[rank]
-    return Cut(
-        ordered[rank].item(), int(np.count_nonzero(ties[rank:])), int(np.count_nonzero(ties))
-    )
+    values.partition(rank)  # Many times faster than torch.kthvalue.
+    ties = values == values[rank]
+    room, tied = np.count_nonzero(ties[rank:]), np.count_nonzero(ties)
+    return Cut(values[rank].item(), int(room), int(tied))
 
 
 def largest(values: NDArray[Any], k: int) -> NDArray[np.bool_]:

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from wolfling.engine.addresses import AddressedBucket
 from wolfling.engine.bucket import Arguments, Mask, Outputs, is_plain
+from wolfling.engine.cpu.addresses import AddressedBucket
 from wolfling.engine.cpu.kernel import compile_program
 from wolfling.engine.cpu.launch import Launch
 from wolfling.engine.cpu.worker import Worker

@@ -1,68 +1,73 @@
-"""Runs torch code on whole tensors between two of a kernel's passes."""
+"""Runs what needs complete tensors between two of a kernel's passes: torch code, or a top-k."""
 
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from wolfling._compat import tensors as private
 from wolfling.engine import strides
+from wolfling.engine.cpu.frame import Frame
 from wolfling.engine.cpu.topk import topk_stats
-from wolfling.engine.entry import StepTensors
+from wolfling.engine.entry import Entry, StepTensors
 from wolfling.engine.passes import result
+from wolfling.engine.program import Program
 from wolfling.ops.graph import Node
 from wolfling.ops.table import Barrier, Leaf
 
-if TYPE_CHECKING:
-    from wolfling.engine.cpu.launch import Launch
 
+class Batch:
+    """The tensors that a frame is now set to. It holds the results that passes read by address.
 
-class Calls:
-    """The calls of one batch of tensors. It holds their results, which passes read by address."""
+    Args:
+        entries: By row of the frame's tables, as are `programs`.
+        scratch: The memory of each scratch buffer, which the batch's tensors share end to end.
+    """
 
     def __init__(
-        self, launch: "Launch", tensors: StepTensors, rows: slice, scratch: dict[str, Tensor]
+        self,
+        frame: Frame,
+        entries: list[Entry],
+        programs: list[Program],
+        tensors: StepTensors,
+        scratch: dict[str, Tensor],
     ) -> None:
-        self.launch, self.layout, self.tensors, self.scratch = (
-            launch,
-            launch.layout,
-            tensors,
-            scratch,
-        )
-        chosen = (row for row in range(rows.start, rows.stop) if launch.chosen[row])
-        self.weights = {row: launch.entries[row].weight for row in chosen}
+        self.frame, self.layout, self.entries = frame, frame.layout, entries
+        self.programs, self.tensors, self.scratch = programs, tensors, scratch
+        rows = range(frame.args.first, frame.args.stop)
+        self.weights = {row: entries[row].weight for row in rows if frame.chosen[row]}
         self.results: dict[tuple[int, str], Tensor] = {}
 
-    def run(self, call: Node, buffers: dict[Node, str]) -> None:
+    def call(self, call: Node, buffers: dict[Node, str]) -> None:
         """Make a call for each tensor, as its own program has it, and pass on what it gives."""
-        launch, program = self.launch, self.layout.program
-        alike = defaultdict(list)
+        frame, layout = self.frame, self.layout
+        index, alike = layout.program.index_of[call], defaultdict(list)
         for row in self.weights:
-            alike[launch.programs[row].nodes[program.index_of[call]].data].append(row)
+            alike[self.programs[row].nodes[index].data].append(row)
         for own, rows in alike.items():
             operands = [[self._operand(node, buffers, row) for node in call.args] for row in rows]
             if call.op is Barrier.TOPK_STATS:
-                stats = [topk_stats(x, own) for (x,) in operands]
-                for row, values in zip(rows, stats, strict=True):
-                    for column, item in self.layout.items[call]:
-                        launch.scalars[row, column] = values[item]
-                continue
-            name = result(program, call)
-            for row, tensor in zip(rows, own.on(operands), strict=True):
-                self.results[row, name] = tensor = self._laid_out(tensor, self.weights[row])
-                launch.temporaries[row, self.layout.temporaries[name]] = tensor.data_ptr()
+                for row, (x,) in zip(rows, operands, strict=True):
+                    stats = topk_stats(x, fraction=own)
+                    for column, item in layout.items[call]:
+                        frame.scalars[row, column] = stats[item]
+            else:
+                name = result(layout.program, call)
+                for row, tensor in zip(rows, own.on(operands), strict=True):
+                    self.results[row, name] = tensor = self._laid_out(tensor, self.weights[row])
+                    frame.temporaries[row, layout.temporaries[name]] = tensor.data_ptr()
 
     def _operand(self, node: Node, buffers: dict[Node, str], row: int) -> Any:
-        position, weight = self.launch.entries[row].position, self.weights[row]
+        position, weight = self.entries[row].position, self.weights[row]
         state = self.tensors.states[position]
         if node.op is Leaf.STORED and node.data not in self.layout.dtypes:
             return state.get(node.data)
         if not node.is_field:
-            return float(self.launch.column(node)[row])
+            return float(self.frame.column(node)[row])
         name = buffers[node]
         if (memory := self.scratch.get(name)) is not None:
-            address = int(self.launch.temporaries[row, self.layout.temporaries[name]])
+            address = int(self.frame.temporaries[row, self.layout.temporaries[name]])
             start = (address - memory.data_ptr()) // memory.itemsize
             tensor = memory.as_strided(weight.shape, weight.stride(), start)
         elif name in self.layout.temporaries:

@@ -5,18 +5,17 @@ from functools import partial
 from typing import Any
 
 from wolfling._compat.tensors import sparse_rows
-from wolfling.engine.addresses import AddressTable, buffers_of
 from wolfling.engine.bucket import Arguments, Mask, Outputs, form_of, is_plain
-from wolfling.engine.cpu.emitter import Job
+from wolfling.engine.cpu.addresses import AddressTable, buffers_of
 from wolfling.engine.cpu.launch import Launch
+from wolfling.engine.cpu.tables import LANES
 from wolfling.engine.cpu.worker import Worker
 from wolfling.engine.entry import Entry, StepTensors
 from wolfling.engine.in_torch.rows import RowsBucket, factor_on_gradient
-from wolfling.jit.builder import F64, I64, LANES, Register
+from wolfling.jit.values import I64, Value, minimum
 from wolfling.methods import stages
 from wolfling.methods.base import Stage
 
-_ROWS, _VALUES, _ROW_COUNT, _WIDTH = map(int, (Job.ROWS, Job.VALUES, Job.ROW_COUNT, Job.WIDTH))
 _ROWS_AHEAD = 8  # No hardware prefetcher can foresee the next row.
 _MOST_PREFETCHED = 128  # Further along a row, it can.
 
@@ -27,28 +26,28 @@ class RowsWorker(Worker):
     is_serial = True
     prefetches = False
 
-    def emit_tensor(self, begin: Register, end: Register) -> None:
-        rows, count, width = (self.words[word] for word in (Job.ROWS, Job.ROW_COUNT, Job.WIDTH))
-        self.scalars = {key: self.get(self.scalar(key), F64) for key in self.layout.scalars}
-        self.totals, self.finds = {}, {}
-        fields = [name for name in dict.fromkeys(self.sweep.loads.values()) if name != "grad"]
-        height = self.udiv(self.word("count", I64), width)
+    def write_tensor(self, begin: Value, end: Value) -> None:
+        f, tables, args = self.f, self.tables, self.tables.args
+        buffers = dict.fromkeys(self.layout.passes[0].loads.values())
+        fields = [name for name in buffers if name != "grad"]
+        scalars, height = self.load_scalars(), tables.header("count") // args.row_width
 
-        def start_of(name: str, row: Register) -> Register:
-            base = self.words[Job.VALUES] if name == "grad" else self.word(name)
-            return self.at(base, self.element(name), self.mul(row, width))
+        def start_of(name: str, row: Value) -> Value:
+            base = args.values if name == "grad" else tables.address(name)
+            return f.at(base, tables.element(name), row * args.row_width)
 
-        with self.loop(0, count) as turn:
-            later = self.minimum(self.plus(turn, _ROWS_AHEAD), self.minus(count, 1))
-            with self.loop(0, self.minimum(width, _MOST_PREFETCHED), LANES) as index:
-                for name in fields:
-                    start = start_of(name, self.get(rows, I64, later))
-                    self.prefetch(self.at(start, self.element(name), index), write=True)
-            row = self.get(rows, I64, turn)
-            with self.if_then(self.icmp_unsigned("<", row, height), likely=True):
+        with f.loop(0, args.row_count) as turn:
+            later = f.get(args.rows, I64, minimum(turn + _ROWS_AHEAD, args.row_count - 1))
+            starts = {name: start_of(name, later) for name in fields}
+            with f.loop(0, minimum(args.row_width, _MOST_PREFETCHED), LANES) as index:
+                for name, start in starts.items():
+                    f.prefetch(f.at(start, tables.element(name), index), write=True)
+            row = f.get(args.rows, I64, turn)
+            with f.if_then((row >= 0) & (row < height), likely=True):
                 self.addresses = {name: start_of(name, row) for name in fields}
                 self.addresses["grad"] = start_of("grad", turn)
-                self.each_vector(I64(0), width, partial(self.emit_entries, {}))
+                write_vector = partial(self.write_vector, self.body.stores, scalars)
+                f.each_vector(0, args.row_width, LANES, write_vector)
 
 
 class FusedRowsBucket(RowsBucket):
@@ -62,7 +61,7 @@ class FusedRowsBucket(RowsBucket):
         *_, self.form, buffers = key
         self.table = AddressTable(entries, buffers)
         self.launch = Launch(stages.update, self.table, RowsWorker)
-        self.launch.job[_WIDTH] = entry.count // len(entry.param)
+        self.launch.frame.args.row_width = entry.count // len(entry.param)
         self.is_linear = factor_on_gradient(entry.step.programs[stages.update]) is not None
 
     @staticmethod
@@ -95,8 +94,8 @@ class FusedRowsBucket(RowsBucket):
         if (grad := tensors.grads[self.entries[0].position]) is None:
             return {}
         rows, values = sparse_rows(grad if self.is_linear else grad.coalesce())
-        job = self.launch.job
-        job[_ROWS], job[_VALUES], job[_ROW_COUNT] = rows.data_ptr(), values.data_ptr(), rows.numel()
+        args = self.launch.frame.args
+        args.rows, args.values, args.row_count = rows.data_ptr(), values.data_ptr(), rows.numel()
         return self.launch.run(tensors, among, arguments)
 
 

@@ -1,20 +1,27 @@
-"""`ops.topk_stats` in one read of the tensor, where sorting or `torch.topk` takes many.
+"""`ops.topk_stats` by the search of `engine/topk.py`: one pass, where `torch.topk` takes many."""
 
-A sample brackets the threshold (as in Floyd and Rivest's selection). One pass then counts what
-lies above the bracket and collects the few entries inside it, among which the search is exact.
-"""
-
-import math
-from functools import lru_cache
+from functools import cache, lru_cache
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from wolfling import ops
-from wolfling.engine.cpu.scan import scan
+from wolfling.engine.cpu.frame import Frame
+from wolfling.engine.cpu.kernel import Kernel
+from wolfling.engine.cpu.worker import Worker
+from wolfling.engine.layout import HEADER
+from wolfling.engine.program import Program
+from wolfling.engine.topk import Search, partition
+from wolfling.ops.barriers import count_and_list
+from wolfling.ops.graph import Extent, Node, in_order
+from wolfling.ops.table import Leaf
+from wolfling.ops.tracing import Traced
 
-_SMALL = 16_384
+_SMALL = 32_768
+"""Up to this many entries, it is quicker to select among them all."""
 
 
 def topk_stats(x: Tensor, fraction: float) -> tuple[float, float, int, float]:
@@ -23,30 +30,45 @@ def topk_stats(x: Tensor, fraction: float) -> tuple[float, float, int, float]:
     if not len(values):
         return 0.0, 0.0, 0, 0.0
     k = ops.count_of(fraction, len(values))
-    above, squares, candidates = 0, 0.0, values[:0]
-    if len(values) > _SMALL and x.dtype == torch.float32:
-        above, squares, candidates = _narrow(values, k)
-    if not above < k <= above + len(candidates):
-        above, squares, candidates = 0, 0.0, np.abs(values)
-    rank = len(candidates) - (k - above)
-    candidates.partition(rank)
-    threshold, chosen = candidates[rank], candidates[rank:]
-    ties = [int(np.count_nonzero(part == threshold)) for part in (chosen, candidates)]
-    squares += float(np.square(chosen, dtype=np.float64).sum())
-    return float(threshold), ties[0] / max(1, ties[1]), k, squares
+    is_large = len(values) > _SMALL and x.dtype == torch.float32
+    above, squares, near = (is_large and _narrow(values, k)) or (0, 0.0, np.abs(values))
+    threshold, room, tied = partition(near, k - above)
+    squares += float(np.square(near[above - k :], dtype=np.float64).sum())
+    return threshold, room / max(tied, 1), k, squares
 
 
-def _narrow(values: np.ndarray, k: int) -> tuple[int, float, np.ndarray]:
-    """Scan with a bracket that very likely holds the k-th magnitude."""
-    sample = np.abs(values.take(_positions(len(values))))
-    sample.sort()
-    expected = len(sample) * k / len(values)
-    margin = 4 * math.sqrt(expected) + 2
-    low, high = (round(len(sample) - expected + side * margin) for side in (-1, 1))
-    bracket = sample[low] if low > 0 else 0, sample[high] if high < len(sample) else math.inf
-    return scan(values, *bracket)
+def _narrow(values: NDArray[np.float32], k: int) -> tuple[int, float, NDArray[Any]] | None:
+    """Return the count and the squares of the magnitudes above a range, and those inside it.
+
+    The k-th largest is among the latter, unless that is 0 or the last. Then this returns None.
+    """
+    addresses = np.zeros((1, len(HEADER) + 1), np.int64)
+    addresses[0, HEADER.index("count")], addresses[0, -1] = len(values), values.ctypes.data
+    frame, search = Frame(_kernel(), addresses), Search(len(values))
+    search.begin(k, np.abs(values.take(_sample_indices(len(values)))))
+    while not search.is_zero:
+        low, high = search.bounds()
+        frame.prepare({"low": low, "high": high, "capacity": search.capacity})
+        frame.run_passes()
+        outputs = frame.take_outputs()
+        above, inside = int(outputs["above"][0]), int(outputs["inside"][0])
+        if search.observe(above, inside) and not search.is_zero:
+            # The list's order depends on the threads, and the sum of its squares must not.
+            return above, float(outputs["squares"][0]), np.sort(outputs["found"][:, -1])
+    return None
+
+
+@cache
+def _kernel() -> Kernel:
+    magnitudes = abs(Traced(Node(Leaf.STORED, data="weight", extent=Extent.FIELD)))
+    low, high = (Traced(Node(Leaf.ARGUMENT, data=name)) for name in ("low", "high"))
+    above = ops.where(magnitudes > high, magnitudes, 0.0)
+    traced = count_and_list(magnitudes, low, high) | {"squares": ops.dot(above, above)}
+    outputs = {name: value.node for name, value in traced.items()}
+    program = Program(torch.float32, in_order(outputs.values()), outputs=outputs)
+    return Kernel(program, (("weight", torch.float32),), Worker)
 
 
 @lru_cache(maxsize=1024)
-def _positions(count: int) -> np.ndarray:
-    return np.sort(np.random.default_rng(0).integers(count, size=round(count ** (2 / 3) / 3)))
+def _sample_indices(count: int) -> NDArray[np.int64]:
+    return np.sort(np.random.default_rng(0).integers(count, size=round(count ** (2 / 3) / 2)))

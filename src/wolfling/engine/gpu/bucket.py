@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from wolfling.engine.addresses import AddressedBucket
 from wolfling.engine.bucket import Arguments, Mask, Outputs, is_plain
+from wolfling.engine.cpu.addresses import AddressedBucket
 from wolfling.engine.cpu.launch import Launch
 from wolfling.engine.entry import Entry, StepTensors
 from wolfling.engine.gpu.source import write_source
@@ -27,7 +27,7 @@ OPTIONS = {"num_warps": 8, "enable_fp_fusion": True, "sanitize_overflow": False}
 
 
 class TritonBucket(AddressedBucket):
-    """Takes dense CUDA tensors whose update is separable. Stages that reduce run in torch."""
+    """Takes dense CUDA tensors whose update is separable. Phases that reduce run in torch."""
 
     name = "triton"
 
@@ -59,7 +59,9 @@ class TritonBucket(AddressedBucket):
         for turn in self.table.turns(among):
             prologue.run(tensors, turn, arguments)
             if prologue.layout.passes[0].has_loop and len(self.owners):
-                words = self.upload(np.concatenate([table, prologue.scalars.view(np.int64)], None))
+                words = self.upload(
+                    np.concatenate([table, prologue.frame.scalars.view(np.int64)], None)
+                )
                 scalars = words[table.size :].view(torch.float64)
                 with torch.cuda.device_of(words):
                     launch = compile_for_gpu(prologue.layout)[(len(self.owners),)]

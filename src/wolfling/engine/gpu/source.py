@@ -28,13 +28,13 @@ def step(owners, table, scalars):
     start = (tl.program_id(0) - {first_chunk}) * {chunk}
     left = tl.minimum({size}.to(tl.int64) - start, {chunk}).to(tl.int32)
     if (left == {chunk}) & (({addresses}) % 16 == 0):
-        sweep(table, scalars, start, left, True)
+        run_chunk(table, scalars, start, left, True)
     elif left > 0:
-        sweep(table, scalars, start, left, False)
+        run_chunk(table, scalars, start, left, False)
 
 
 @triton.jit
-def sweep(table, scalars, start, left, WIDE: tl.constexpr):
+def run_chunk(table, scalars, start, left, WIDE: tl.constexpr):
     rows = tl.arange(0, {chunk} // {block})[:, None]
     index = rows * {block} + tl.arange(0, {block})[None, :]
     inside, begun = (index < left) | WIDE, rows * {block} < left
@@ -53,9 +53,9 @@ def pointer(address, TYPE: tl.constexpr, WIDE: tl.constexpr):
 def power(x, y):
     x, y = tl.broadcast(x, y)
     size = tl.where((y == 0) | (tl.abs(x) == 1), 1.0, tl.exp2(y * tl.log2(tl.abs(x))))
-    is_whole, is_even = tl.floor(y) == y, tl.floor(y / 2) == y / 2
-    signed = tl.where(is_whole & ~is_even & (x.to(tl.int32, bitcast=True) < 0), size * -1, size)
-    return tl.where((x < 0) & (x > float("-inf")) & ~is_whole, float("nan"), signed)
+    is_integer, is_even = tl.floor(y) == y, tl.floor(y / 2) == y / 2
+    signed = tl.where(is_integer & ~is_even & (x.to(tl.int32, bitcast=True) < 0), size * -1, size)
+    return tl.where((x < 0) & (x > float("-inf")) & ~is_integer, float("nan"), signed)
 """
 
 
@@ -75,10 +75,10 @@ def write_source(layout: Layout) -> str:
 
 
 class _Writer:
-    """The lines of `sweep`. Each method returns the text of the value that it has written."""
+    """The lines of `run_chunk`. Each method returns the text of the value that it has written."""
 
     def __init__(self, layout: Layout) -> None:
-        self.layout, (self.body,) = layout, layout.loops
+        self.layout, (self.body,) = layout, layout.bodies
         self.lines: list[str] = []
         self.pointers: dict[str, str] = {}
         self.known: dict[Node, str] = {}

@@ -17,7 +17,7 @@ from wolfling.engine.bucket import Outputs
 from wolfling.engine.formats import BLOCK, scales_of, working_dtype
 from wolfling.engine.in_torch.eager import apply, to_numpy
 from wolfling.engine.in_torch.scalars import Scalars
-from wolfling.engine.lowering import Loop, lower
+from wolfling.engine.lowering import Body, lower
 from wolfling.engine.passes import split
 from wolfling.engine.program import Program
 from wolfling.ops.graph import Extent, Node, in_order, lifetimes
@@ -35,12 +35,12 @@ def takes(program: Program) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _lowered(program: Program) -> tuple[Program, Loop, list[tuple[Node, list[Node]]]]:
-    loop = lower(program, split(program)[0])
-    roots = [node for store in loop.stores for node in (store.code, store.scale) if node]
+def _lowered(program: Program) -> tuple[Program, Body, list[tuple[Node, list[Node]]]]:
+    body = lower(program, split(program)[0])
+    roots = [node for store in body.stores for node in (store.code, store.scale) if node]
     roots += [arg for output in program.outputs.values() for arg in output.args]
-    kept = [*loop.decoded.values(), *roots]
-    return program, loop, lifetimes(in_order(kept), kept)
+    kept = [*body.decoded.values(), *roots]
+    return program, body, lifetimes(in_order(kept), kept)
 
 
 class Flat:
@@ -48,7 +48,7 @@ class Flat:
 
     def __init__(self, scalars: Scalars, tensors: dict[str, list[Tensor]]) -> None:
         # Equal programs are lowered once, so the scalars must be those of that same graph.
-        scalars.program, self.loop, self.order = _lowered(scalars.program)
+        scalars.program, self.body, self.order = _lowered(scalars.program)
         self.scalars, self.program, self.tensors = scalars, scalars.program, tensors
         self.working, self.device = working_dtype(self.program.dtype), tensors["weight"][0].device
         self.counts = np.array([weight.numel() for weight in tensors["weight"]], np.int64)
@@ -63,11 +63,11 @@ class Flat:
     def run(self, capacity: int) -> Outputs:
         values: dict[Node, Any] = {}
         for node, done_with in self.order:
-            source = self.loop.decoded.get(node)
+            source = self.body.decoded.get(node)
             values[node] = values[source] if source else self.compute(node, values)
             for finished in done_with:
                 del values[finished]
-        for store in self.loop.stores:
+        for store in self.body.stores:
             targets = self.raw(store.buffer)
             codes = values[store.code].to(targets[0].dtype).expand_as(self.index).contiguous()
             foreach("copy_")(targets, self.parts(codes, targets))

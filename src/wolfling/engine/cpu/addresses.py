@@ -7,7 +7,7 @@ import numpy as np
 
 from wolfling.engine import strides
 from wolfling.engine.bucket import Bucket, Mask, is_unchanged
-from wolfling.engine.cpu import watcher
+from wolfling.engine.cpu import guard
 from wolfling.engine.entry import Entry, StepTensors
 from wolfling.engine.layout import CHUNK, HEADER, Buffers
 from wolfling.rules.state import COUNTER
@@ -45,7 +45,7 @@ class AddressTable:
 
     Attributes:
         has_grad: Which entries have a gradient in this step.
-        overlapping: The places of the entries whose weights share memory.
+        overlapping: The rows of the entries whose weights share memory.
     """
 
     def __init__(self, entries: list[Entry], buffers: Buffers) -> None:
@@ -55,15 +55,20 @@ class AddressTable:
         self.has_grad = np.zeros(len(entries), np.bool_)
         self.counts = np.array([entry.count for entry in entries], np.int64)
         self.chunks = -(-self.counts // CHUNK)
-        self.words[:, 0], self.words[:, 1] = self.counts, self.chunks.cumsum() - self.chunks
-        self.words[:, 2] = [entry.settings.values.buffer_info()[0] for entry in entries]
+        self.words[:, HEADER.index("count")] = self.counts
+        self.words[:, HEADER.index("first chunk")] = self.chunks.cumsum() - self.chunks
+        options = [entry.settings.values.buffer_info()[0] for entry in entries]
+        self.words[:, HEADER.index("options")] = options
         self.overlapping: list[int] = []
-        is_native = watcher.available() and not entries[0].is_sharded
-        self._read = watcher.Watcher(self).read if is_native else None
+        is_native = guard.available() and not entries[0].is_sharded
+        self._guard = (
+            guard.Guard(entries, buffers, self.words, self.has_grad) if is_native else None
+        )
 
     def bind(self, tensors: StepTensors) -> list[Entry]:
         """Read this step's addresses, and return the entries that are not as they were checked."""
-        changed, has_moved = self._read(tensors) if self._read else self._read_in_python(tensors)
+        read = self._guard.read if self._guard else self._read_in_python
+        changed, has_moved = read(tensors)
         if has_moved:
             sizes = self.counts * self.buffers[0][1].itemsize
             self.overlapping = strides.overlapping(self.words[:, _WEIGHT], sizes)
@@ -75,19 +80,19 @@ class AddressTable:
             yield among
             return
         chosen = self.has_grad if among is None else among
-        places = np.arange(len(chosen))
-        yield chosen & ~np.isin(places, self.overlapping)
-        yield from (places == place for place in self.overlapping if chosen[place])
+        rows = np.arange(len(chosen))
+        yield chosen & ~np.isin(rows, self.overlapping)
+        yield from (rows == row for row in self.overlapping if chosen[row])
 
     def _read_in_python(self, tensors: StepTensors) -> tuple[list[Entry], bool]:
         changed, before = [], self.words[:, _WEIGHT].copy()
-        for place, entry in enumerate(self.entries):
+        for row, entry in enumerate(self.entries):
             grad = tensors.grads[entry.position]
-            self.has_grad[place] = grad is not None
+            self.has_grad[row] = grad is not None
             if not is_unchanged(entry, tensors):
                 changed.append(entry)
             elif grad is not None or entry.steps_idle:
                 state = entry.local_state(tensors)
                 tensors.held.append(found := [state[name] for name, _ in self.buffers])
-                self.words[place, _WEIGHT:] = [0 if x is None else x.data_ptr() for x in found]
+                self.words[row, _WEIGHT:] = [0 if x is None else x.data_ptr() for x in found]
         return changed, bool((before != self.words[:, _WEIGHT]).any())
