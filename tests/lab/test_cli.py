@@ -1,7 +1,6 @@
 """The command, as a user runs it."""
 
 import os
-import signal
 import subprocess
 import sys
 from dataclasses import replace
@@ -16,13 +15,13 @@ from wolfling.__main__ import main
 from wolfling.lab import demo, models
 
 OWN_TASK = """
-import os, signal, torch
+import os, torch
 from wolfling.lab import Batches, Task, runs
 
 def loss(outputs, targets):
     loss.calls += 1
     if loss.calls == 60 and "DIE" in os.environ:
-        os.kill(os.getpid(), signal.SIGKILL)
+        os._exit(9)
     return torch.nn.functional.mse_loss(outputs, targets)
 
 def task():
@@ -39,7 +38,12 @@ def test_compare_learns_digits_on_the_fused_path(results, tmp_path):
     found = results("compare", "digits", "--epochs", "1", "--seeds", "1", out=tmp_path)
     rows = found["tables"]["digits"]
     assert [row["optimizer"] for row in rows] == ["AdamW", "Muon", "FWAdaBound", "GSAdam"]
-    assert found["tables"]["Time to the baseline's score"][0]["speed-up"] == 1
+    adamw, *others = found["tables"]["Time to the baseline's score"]
+    reached = [row for row in others if row["steps"]]
+    assert reached
+    for row in reached:
+        assert row["speed-up"] == pytest.approx(adamw["time (s)"]["mean"] / row["time (s)"]["mean"])
+        assert row["validation accuracy"]["mean"] >= adamw["validation accuracy"]["mean"]
     assert all(row["accuracy"]["mean"] > 70 and row["back end"] == FASTEST for row in rows)
     assert rows[2]["state (bytes)"] == pytest.approx(12 * 50_826, rel=0.01)
 
@@ -51,12 +55,12 @@ def test_a_users_task_survives_a_kill(results, tmp_path, monkeypatch):
     command = ["compare", "own_task:task", "--seeds", "2", "--optimizers", "FWAdaBound(lr=1e-3)"]
     environment = os.environ | {"DIE": "1", "OMP_NUM_THREADS": str(torch.get_num_threads())}
     killed = subprocess.run([sys.executable, "-m", "wolfling", *command], env=environment)
-    assert killed.returncode == -signal.SIGKILL
+    assert killed.returncode == 9
     assert sorted(path.suffix for path in tmp_path.glob("results/runs/*")) == [".json", ".pt"]
 
-    resumed, whole = (results(*command, out=tmp_path / out) for out in ("results", "whole"))
+    resumed, unbroken = (results(*command, out=tmp_path / out) for out in ("results", "unbroken"))
     assert not list(tmp_path.glob("results/runs/*.pt"))
-    for ours, theirs in zip(resumed["data"][0]["runs"], whole["data"][0]["runs"], strict=True):
+    for ours, theirs in zip(resumed["data"][0]["runs"], unbroken["data"][0]["runs"], strict=True):
         assert (ours["losses"], ours["test"]) == (theirs["losses"], theirs["test"])
 
 

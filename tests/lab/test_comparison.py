@@ -81,9 +81,9 @@ def test_time_to_score_comes_from_finished_runs(toy, tmp_path):
         return fmean(evaluate(model, task, task.validation)["loss"] for model in models)
 
     assert times.target == pytest.approx(by_hand("slow", 20))
-    steps = times.budgets["fast"].enough
+    steps = times.lengths["fast"].enough
     assert by_hand("fast", steps) <= times.target < by_hand("fast", steps - 1)
-    assert min(times.budgets["slow"].runs) < times.budgets["slow"].enough == 20
+    assert min(times.lengths["slow"].runs) < times.lengths["slow"].enough == 20
     assert times.speedup("stuck") is None
 
 

@@ -34,7 +34,9 @@ def test_gradual_pruning_follows_its_cubic_and_never_regrows(task, by):
         zeros.append(model[3].weight == 0 if by == "weight" else ~model[3].weight.any(1))
 
     long = replace(task, model=lambda: model, epochs=20)
-    train(long, lambda _: GradualPruning(model, by, 0.8, 100, 1e-2), after_step=watch)
+    channels = wf.channels(model, torch.randn(2, 4)) if by == "filter" else None
+    pruning = GradualPruning(model, 0.8, 100, 1e-2, channels=channels)
+    train(long, lambda _: pruning, after_step=watch)
     shares = [float(zeros[step - 1].float().mean()) for step in (10, 42, 71, 100)]
     assert shares == pytest.approx([0, 0.8 * (1 - (28 / 60) ** 3), 0.8, 0.8], abs=0.01)
     assert torch.equal(zeros[41] & zeros[-1], zeros[41])

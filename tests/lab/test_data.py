@@ -178,7 +178,7 @@ def _unzipped(change):
         ("mnist", IMAGES, _unzipped(lambda _: b""), "not an IDX file"),
         ("mnist", LABELS, _unzipped(lambda data: data[:-1] + b"\x30"), "labels above 9"),
         ("mnist", LABELS, lambda _: None, "not found"),
-        ("cifar10", "data_batch_2.bin", lambda data: data[:-1], "not whole records"),
+        ("cifar10", "data_batch_2.bin", lambda data: data[:-1], "not complete records"),
         ("cifar10", "data_batch_2.bin", lambda data: data[:3073], "truncated"),
         ("ptb", "ptb.valid.txt", lambda data: data[:-4], "the word 'r'"),
         ("ptb", "ptb.valid.txt", lambda _: b"", "empty"),

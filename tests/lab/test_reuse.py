@@ -19,11 +19,12 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from wolfling.lab import Contender, compare
+from wolfling.lab import fingerprint as fingerprints
 from wolfling.lab.errors import InputError
 from wolfling.lab.fingerprint import fingerprint
 from wolfling.lab.report import Estimate, Report
 from wolfling.lab.runs import Run
-from wolfling.lab.store import read
+from wolfling.lab.store import digest, read
 from wolfling.lab.summary import report
 from wolfling.lab.training import Training
 
@@ -121,6 +122,35 @@ class Late(torch.optim.SGD):
         for name in ("late", "sizes"):
             sys.modules.pop(name, None)
     assert found[0] != found[1]
+
+
+def test_a_folder_that_is_named_like_a_librarys_is_still_the_users():
+    def function(size):
+        path = f"{Path(fingerprints.__file__).parents[1]}_experiments/model.py"
+        return eval(compile(f"lambda: {size}", path, "eval"), {})
+
+    assert fingerprint(function(1)) != fingerprint(function(2))
+
+
+@pytest.mark.parametrize("source", ["from sizes import size as f", "def f(): import sizes"])
+def test_a_library_that_is_installed_again_counts(tmp_path, monkeypatch, source):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(fingerprints, "_LIBRARIES", (str(tmp_path), *fingerprints._LIBRARIES))
+    (file := tmp_path / "sizes.py").write_text("def size(): return 1")
+    found = set()
+    for installed in (1e9, 2e9):
+        os.utime(file, (installed, installed))
+        fingerprints._installation.cache_clear()
+        exec(source, namespace := {})
+        found.add(fingerprint(namespace["f"]))
+    sys.modules.pop("sizes", None)
+    assert len(found) == 2
+
+
+def test_runs_with_and_without_kernels_are_kept_apart(monkeypatch):
+    before = digest({})
+    monkeypatch.setenv("WOLFLING_DISABLE", os.environ.get("WOLFLING_DISABLE", "") + " kernels")
+    assert digest({}) != before
 
 
 def test_fingerprints_tell_values_apart_and_agree_on_copies():

@@ -9,9 +9,9 @@ import zoo
 
 import wolfling as wf
 from wolfling.lab import models
-from wolfling.lab.compression.torch_pruning import TorchPruning
 from wolfling.studies.reproduce import narrow_models
 from wolfling.studies.reproduce.study import Study
+from wolfling.studies.reproduce.torch_pruning import TorchPruning
 
 pytest.importorskip("torch_pruning")
 

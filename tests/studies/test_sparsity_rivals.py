@@ -15,9 +15,9 @@ from wolfling.lab.training import train
 from wolfling.studies.reproduce import sparsity
 
 RIVALS = {
-    "magnitude": lambda model: GradualPruning(model, "weight", 0.8, 20, 1e-3),
-    "lamp": lambda model: GradualPruning(model, "weight", 0.8, 20, 1e-3, score="lamp"),
-    "pat": partial(pruning_aware, sparsity=0.8, steps=20, lr=1e-3),
+    "magnitude": lambda model: GradualPruning(model, 0.8, 20, 1e-3),
+    "lamp": lambda model: GradualPruning(model, 0.8, 20, 1e-3, score="lamp"),
+    "pat": partial(pruning_aware, level=0.8, total_steps=20, lr=1e-3),
 }
 
 

@@ -1,4 +1,4 @@
-"""Experiments on the optimizers: tasks, a training loop, reports and the command line."""
+"""Compare optimizers and ways to compress on a task of your own: its runs and their report."""
 
 from wolfling.lab.comparison import compare
 from wolfling.lab.contenders import Contender

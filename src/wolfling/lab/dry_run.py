@@ -15,6 +15,7 @@ class DryRun:
     """A task's model with one batch's gradients.
 
     Attributes:
+        example: The inputs of that batch.
         settings: The task's recipe, with a fingerprint of its code, its model and all its data.
     """
 
@@ -26,6 +27,7 @@ class DryRun:
         self.model = task.model().to(device)
         self._check_is_fresh()
         inputs, targets = (tensor.to(device) for tensor in _pair(next(iter(task.train), ())))
+        self.example = inputs
         loss = task.loss(outputs := self.model(inputs), targets)
         Tally(task).add(loss, outputs, targets)
         loss.backward()

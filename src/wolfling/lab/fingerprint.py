@@ -4,12 +4,15 @@ A stored run is reused only under the same fingerprint. So the hash errs on one 
 things may differ in it, which costs a repeated run, but two things that differ never agree.
 
 The user's own functions, classes and modules are followed into their bytecode, closures and
-globals. An installed library stands for itself by its name and version, and wolfling by its source.
+globals. Hashing their files would not do: a notebook has none, and a global's value may come from
+anywhere. An installed library stands for itself by its name, its version and when it was
+installed, and wolfling by its source.
 """
 
 import copyreg
 import dis
 import hashlib
+import os
 import site
 import sys
 import sysconfig
@@ -26,13 +29,9 @@ import torch
 from torch import Tensor
 
 _PACKAGE = Path(__file__).parents[1]
-_LIBRARIES = (
-    "<frozen",
-    str(_PACKAGE),
-    sysconfig.get_path("stdlib"),
-    site.getusersitepackages(),
-    *site.getsitepackages(),
-)
+_INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+_LIBRARIES = ("<frozen", *(f"{folder}{os.sep}" for folder in (_PACKAGE, *_INSTALLED)))
+"""How the paths of files that are not the user's begin."""
 _ATOMS = (type(None), bool, int, float, complex, str)
 _BOOKKEEPING = {"__builtins__", "__doc__", "__firstlineno__", "__slotnames__", "_abc_impl"}
 
@@ -77,7 +76,13 @@ def _parts(value: Any) -> Iterable[object]:
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         return str(value.dtype), value.shape, np.ascontiguousarray(value).data
     if isinstance(value, CodeType):
-        return value.co_code, value.co_consts, value.co_names, value.co_varnames
+        return (
+            value.co_code,
+            value.co_exceptiontable,
+            value.co_consts,
+            value.co_names,
+            value.co_varnames,
+        )
     if isinstance(value, FunctionType):
         return _function(value)
     if isinstance(value, MethodType):
@@ -108,7 +113,7 @@ def _function(function: FunctionType) -> Iterator[object]:
         except ValueError:  # The variable has not been assigned yet.
             yield None
     code, namespace = function.__code__, function.__globals__
-    if code.co_filename.startswith(_LIBRARIES):
+    if _in_library(code.co_filename):
         yield _library(namespace.get("__name__", "")), code.co_qualname, code.co_firstlineno
         return
     yield code, vars(function)
@@ -126,20 +131,20 @@ def _names(code: CodeType, *operations: str) -> Iterator[str]:
             yield from _names(constant, *operations)
 
 
-def _sources(imports: set[str]) -> list[bytes]:
+def _sources(imports: set[str]) -> list[object]:
     """Read the user's packages behind imports that may not have run yet, and behind theirs."""
     sources: dict[str, list[bytes]] = {"": []}
     while tops := {name.partition(".")[0] for name in imports} - sources.keys():
         for top in tops:
             spec = PathFinder.find_spec(top)
-            places = (spec.submodule_search_locations or [spec.origin or ""]) if spec else []
-            own = [Path(place) for place in places if not place.startswith(_LIBRARIES)]
-            files = [file for place in own for file in (place, *sorted(place.rglob("*.py")))]
+            paths = (spec.submodule_search_locations or [spec.origin or ""]) if spec else []
+            own = [Path(path) for path in paths if not _in_library(path)]
+            files = [file for path in own for file in (path, *sorted(path.rglob("*.py")))]
             sources[top] = [file.read_bytes() for file in files if file.suffix == ".py"]
             for source in sources[top]:
                 with suppress(SyntaxError):
                     imports |= set(_names(compile(source, top, "exec"), "IMPORT_NAME"))
-    return [source for top in sorted(sources) for source in sources[top]]
+    return [(_installation(top), sources[top]) for top in sorted(sources)]
 
 
 def _class(cls: type) -> Iterator[object]:
@@ -178,10 +183,24 @@ def _is_library(module: ModuleType | None) -> bool:
     if module.__name__.partition(".")[0] == "torch":  # Some of its modules name no real file.
         return True
     folders = getattr(vars(module).get("__spec__"), "submodule_search_locations", None) or ()
-    places = filter(None, (vars(module).get("__file__"), *folders))
-    return all(place.startswith(_LIBRARIES) for place in places)
+    return all(map(_in_library, filter(None, (vars(module).get("__file__"), *folders))))
+
+
+def _in_library(path: str) -> bool:
+    return (path + os.sep).startswith(_LIBRARIES)
 
 
 def _library(module: str) -> str:
-    top = sys.modules.get(module.partition(".")[0])
-    return f"{module} {vars(top).get('__version__', '') if top else ''}"
+    top = module.partition(".")[0]
+    version = vars(sys.modules[top]).get("__version__") if sys.modules.get(top) else None
+    return f"{module} {version} {_installation(top)}"
+
+
+@cache
+def _installation(top: str) -> float | None:
+    """Tell when a library was installed. Many state no version, or keep it through changes."""
+    spec = PathFinder.find_spec(top)
+    file = Path(spec.origin) if spec and spec.origin else None
+    if file and file.is_file() and _in_library(str(file)) and top != _PACKAGE.name:
+        return file.stat().st_mtime
+    return None

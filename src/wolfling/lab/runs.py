@@ -15,7 +15,8 @@ from torch import nn
 import wolfling
 from wolfling.files import atomic
 from wolfling.lab.errors import InputError
-from wolfling.lab.scores import Scores, evaluate
+from wolfling.lab.scores import Scores, error, evaluate
+from wolfling.lab.task import Metric
 from wolfling.lab.training import Training, seed_generators
 
 CHECKPOINT_SECONDS = 30.0
@@ -59,6 +60,11 @@ class Run:
         return sum(epoch["seconds"] for epoch in self.epochs)
 
 
+def mean_error(runs: list[Run], metric: Metric) -> float:
+    """Return the runs' mean validation error, which is infinite if one diverged."""
+    return fmean(error(run.validation, metric)[0] for run in runs)
+
+
 def finish(
     training: Training,
     checkpoint: Path,
@@ -84,11 +90,11 @@ def _load(checkpoint: Path) -> dict[str, Any]:
             if member := archive.testzip():  # torch.load checks no checksum.
                 raise zipfile.BadZipFile(member)
         return torch.load(checkpoint, map_location="cpu", weights_only=True)
-    except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, OSError, ValueError) as error:
+    except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, OSError, ValueError) as cause:
         raise InputError(
             f"The checkpoint {checkpoint} is truncated or damaged. "
             "Delete it to start that run again."
-        ) from error
+        ) from cause
 
 
 def _record(training: Training, measure: Measure | None) -> Run:

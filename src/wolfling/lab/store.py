@@ -1,7 +1,8 @@
-"""Results on disk: named by their settings, and written whole or not at all."""
+"""Results on disk: named by their settings, and written completely or not at all."""
 
 import hashlib
 import json
+import os
 import platform
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -27,7 +28,9 @@ def digest(settings: Settings) -> str:
     software = [source_fingerprint(), torch.__version__, platform.python_version()]
     machine = [platform.machine(), torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()]
     numerics = [torch.get_default_dtype(), torch.get_float32_matmul_precision()]
-    text = json.dumps([FORMAT, software, machine, numerics, settings], sort_keys=True, default=repr)
+    switches = sorted(item for item in os.environ.items() if item[0].startswith("WOLFLING_"))
+    context = [FORMAT, software, machine, numerics, switches]
+    text = json.dumps([*context, settings], sort_keys=True, default=repr)
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 

@@ -13,16 +13,14 @@ from statistics import fmean
 
 from wolfling.lab.contenders import Contender
 from wolfling.lab.experiment import Experiment, Outcome
-from wolfling.lab.runs import Run
-from wolfling.lab.scores import error
-from wolfling.lab.task import Metric
+from wolfling.lab.runs import Run, mean_error
 
 SHARES = (0.05, 0.075, 0.1, 0.125, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
-"""The lengths to try, as shares of the whole run. Bisection needs four of them."""
+"""The lengths to try, as shares of the complete run. Bisection needs four of them."""
 
 
 @dataclass(frozen=True)
-class Budgets:
+class Lengths:
     """One contender's runs at its chosen setting.
 
     Attributes:
@@ -45,12 +43,12 @@ class TimeToScore:
 
     baseline: str
     target: float
-    budgets: dict[str, Budgets]
+    lengths: dict[str, Lengths]
 
     def speedup(self, name: str) -> float | None:
         """Return the baseline's time over a contender's, if that one reaches the target."""
-        own = self.budgets[name].seconds
-        return fmean(self.budgets[self.baseline].seconds) / fmean(own) if own else None
+        own = self.lengths[name].seconds
+        return fmean(self.lengths[self.baseline].seconds) / fmean(own) if own else None
 
 
 def time_to_score(
@@ -61,34 +59,30 @@ def time_to_score(
 ) -> TimeToScore | None:
     """Shorten each tuned contender's runs. There is no result if the baseline diverged."""
     metric = experiment.task.metric
-    [target] = (_mean_error(o.runs, metric) for o in outcomes if o.name == baseline)
+    [target] = (mean_error(o.runs, metric) for o in outcomes if o.name == baseline)
     if math.isinf(target):
         return None
-    budgets = {
+    lengths = {
         outcome.name: _shorten(experiment, contender.at(**outcome.options), outcome.runs, target)
         for contender, outcome in zip(contenders, outcomes, strict=True)
     }
-    return TimeToScore(baseline, -target if metric == "accuracy" else target, budgets)
+    return TimeToScore(baseline, -target if metric == "accuracy" else target, lengths)
 
 
 def _shorten(
-    experiment: Experiment, contender: Contender, whole: list[Run], target: float
-) -> Budgets:
+    experiment: Experiment, contender: Contender, complete: list[Run], target: float
+) -> Lengths:
     total = experiment.task.total_steps
-    runs = {total: whole}
+    runs = {total: complete}
 
     def reaches(steps: int) -> bool:
         if steps not in runs:
             runs[steps] = experiment.repeat(contender, steps=steps)
-        found = _mean_error(runs[steps], experiment.task.metric)
+        found = mean_error(runs[steps], experiment.task.metric)
         return found <= target or math.isclose(found, target)
 
     if not reaches(total):
-        return Budgets(runs, None)
-    lengths = sorted({math.ceil(share * total) for share in SHARES} - {total})
-    enough = [*lengths, total][bisect_left(lengths, True, key=reaches)]
-    return Budgets(dict(sorted(runs.items())), enough)
-
-
-def _mean_error(runs: list[Run], metric: Metric) -> float:
-    return fmean(error(run.validation, metric)[0] for run in runs)
+        return Lengths(runs, None)
+    shorter = sorted({math.ceil(share * total) for share in SHARES} - {total})
+    enough = [*shorter, total][bisect_left(shorter, True, key=reaches)]
+    return Lengths(dict(sorted(runs.items())), enough)

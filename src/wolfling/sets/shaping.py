@@ -35,7 +35,7 @@ class FractionBall(LayerBall):
     """A ball whose vertices keep a fraction of a tensor's entries, filters or singular values.
 
     Args:
-        fraction: The share that a vertex keeps, rounded up to a whole number k.
+        fraction: The share that a vertex keeps, rounded up to an integer k.
     """
 
     metric: ClassVar[str] = "euclidean"

@@ -90,15 +90,16 @@ def compress(
         evaluate(deepest, task, [next(iter(task.test))])
     except (ValueError, AttributeError) as error:
         raise InputError(f"Cannot compress {task.name}: {error}") from error
-    plans = [_plan(contender, by, levels, None if per_level else aim) for contender in contenders]
+    offered = {"by": by, "example": experiment.dry_run.example}
+    plans = [_plan(one, offered, levels, None if per_level else aim) for one in contenders]
     dense = _Series(replace(ADAM, name=DENSE), scored=(0, *levels), shown=(0,))
     with experiment:
         every = [dense, *(series for plan in plans for series in plan)]
         experiment.plan(_with_rates(series.contender, rates or [1]) for series in every)
-        points = _sweep(experiment, by, [dense], rates, 1)
+        points = _run_method(experiment, by, [dense], rates, 1)
         scale = points[0].lr / USUAL_RATE
         for plan in plans:
-            points += _sweep(experiment, by, plan, rates, scale)
+            points += _run_method(experiment, by, plan, rates, scale)
     settings = {**experiment.settings, "by": by, "levels": levels, "rates": rates}
     return Compression(task, by, settings, points, experiment.store.reuse)
 
@@ -143,11 +144,11 @@ def _contenders(by: By, wanted: Sequence[str | Contender] | None) -> list[Conten
 
 
 def _plan(
-    contender: Contender, by: By, levels: tuple[float, ...], aim: float | None
+    contender: Contender, offered: Settings, levels: tuple[float, ...], aim: float | None
 ) -> list[_Series]:
     """List a contender's series, the deepest first. Without an `aim`, each level has its own."""
     named = parameters(contender.optimizer)
-    contender = contender.at(by=by) if "by" in named else contender
+    contender = contender.at(**{name: offered[name] for name in offered if name in named})
     if "aim" in named and aim is not None:
         return [_Series(contender.at(aim=aim), levels, levels)]
     for key in named.keys() & {"level", "aim"}:
@@ -163,7 +164,7 @@ def _with_rates(contender: Contender, rates: Sequence[float] | None, scale: floa
     return contender.at(lr=[rate * default for rate in rates] if rates else Search(scale * default))
 
 
-def _sweep(
+def _run_method(
     experiment: Experiment, by: By, plan: list[_Series], rates: Sequence[float] | None, scale: float
 ) -> list[Point]:
     """Run one method at every level. A search runs once, and its rate serves the other levels."""

@@ -2,22 +2,22 @@
 
 An optimizer's function says by its arguments what it trains for. One that takes `level` gets a run
 for each level. One that takes `aim` gets one run, which is compressed to every level. So does one
-that takes neither. Any of them may take `by`.
+that takes neither. Any of them may take `by`, and `example`, which is a batch of inputs.
 """
 
 from importlib.util import find_spec
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import wolfling as wf
-from wolfling.compress.groups import Groups
 from wolfling.lab.compression.gradual import GradualPruning
 from wolfling.lab.compression.measurement import By
 from wolfling.lab.compression.pat import pruning_aware
 from wolfling.lab.contenders import Contender
+from wolfling.optim.options import Group
 
 USUAL_RATE = 5e-3
 ADAM = Contender("Adam", torch.optim.Adam, {"lr": USUAL_RATE})
@@ -31,17 +31,17 @@ def built_in(by: By) -> dict[str, Contender]:
         ball = Contender("Adam in SpectralKSupport", adam_in_balls, {"lr": 1e-3})
         return {"wolfling": ball, "adamw": decayed, "sfw": sfw, "adam": ADAM}
     usual = {"lr": USUAL_RATE}
-    gradual = Contender("gradual pruning", _gradual, usual)
     if by == "filter":
-        removal = Contender("Sparsity by channels", _removal, usual)
+        removal = Contender("Sparsity by channels", _sparsity_by_channel, usual)
+        gradual = Contender("gradual pruning", _gradual_by_channel, usual)
         return {"wolfling": removal, "gradual": gradual, "adam": ADAM}
     return {
         "wolfling": Contender("Sparsity", _sparsity, usual),
         "uniform": Contender("Sparsity, uniform", _sparsity, usual | {"uniform": True}),
         "ksupport": Contender("Adam in KSupport", adam_in_balls, usual),
-        "gradual": gradual,
-        "lamp": Contender("gradual pruning, LAMP", _gradual, usual | {"score": "lamp"}),
-        "pat": Contender("torchao PAT", _pat, usual),
+        "gradual": Contender("gradual pruning", GradualPruning, usual),
+        "lamp": Contender("gradual pruning, LAMP", GradualPruning, usual | {"score": "lamp"}),
+        "pat": Contender("torchao PAT", pruning_aware, usual),
         "sfw": sfw,
         "adam": ADAM,
     }
@@ -55,7 +55,7 @@ def by_default(by: By) -> list[str]:
 def _sparsity(
     model: nn.Module, level: float, total_steps: int, lr: float, **options: Any
 ) -> Optimizer:
-    return wf.Adam(model.parameters(), lr, sparsity=wf.Sparsity(level, total_steps, **options))
+    return wf.Adam(model, lr, sparsity=wf.Sparsity(level, total_steps, **options))
 
 
 def adam_in_balls(
@@ -65,8 +65,16 @@ def adam_in_balls(
     return wf.Adam(_groups(model, by, aim, total_steps), lr=lr, **options)
 
 
-def _removal(model: nn.Module, level: float, total_steps: int, lr: float) -> Optimizer:
-    return wf.Adam(wf.sparse_groups(model, level, by="filter", ramp=total_steps // 2), lr=lr)
+def _sparsity_by_channel(
+    model: nn.Module, example: Tensor, level: float, total_steps: int, lr: float
+) -> Optimizer:
+    return _sparsity(model, level, total_steps, lr, by=wf.channels(model, example))
+
+
+def _gradual_by_channel(
+    model: nn.Module, example: Tensor, level: float, total_steps: int, lr: float
+) -> Optimizer:
+    return GradualPruning(model, level, total_steps, lr, channels=wf.channels(model, example))
 
 
 def _sfw(model: nn.Module, by: By, aim: float, total_steps: int, lr: float) -> Optimizer:
@@ -74,19 +82,8 @@ def _sfw(model: nn.Module, by: By, aim: float, total_steps: int, lr: float) -> O
     return wf.SFW(_groups(model, by, aim, total_steps, lr=lr, scale=10), lr)
 
 
-def _groups(model: nn.Module, by: By, aim: float, total_steps: int, **options: Any) -> Groups:
+def _groups(model: nn.Module, by: By, aim: float, total_steps: int, **options: Any) -> list[Group]:
     ramp = min(100, total_steps // 4)
     if by == "rank":
         return wf.low_rank_groups(model, 1 - aim, ramp=ramp, **options)
-    return wf.sparse_groups(model, aim, by=by, ramp=ramp, **options)
-
-
-def _gradual(
-    model: nn.Module, by: By, level: float, total_steps: int, lr: float, **options: Any
-) -> Optimizer:
-    assert by != "rank"
-    return GradualPruning(model, by, level, total_steps, lr, **options)
-
-
-def _pat(model: nn.Module, level: float, total_steps: int, lr: float) -> Optimizer:
-    return pruning_aware(model, level, total_steps, lr)
+    return wf.sparse_groups(model, aim, ramp=ramp, **options)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from wolfling.compress.coverage import covered
-from wolfling.compress.structured.choosing import By, covered_channels
+from wolfling.compress.structured.choosing import covered_channels
 from wolfling.model.channels import Channels
 from wolfling.sparsity import magnitudes
 from wolfling.sparsity.channel_removal import cubic_ramp
@@ -23,29 +23,28 @@ class GradualPruning(torch.optim.AdamW):
     """AdamW that prunes the model further and further, along a cubic, to a final sparsity.
 
     A weight that is removed never returns. The zeros themselves are the mask, so a checkpoint
-    needs nothing beyond Adam's state.
+    needs nothing beyond Adam's state. Given `channels`, it removes those in place of weights.
     """
 
     def __init__(
         self,
         model: nn.Module,
-        by: By,
-        sparsity: float,
-        steps: int,
+        level: float,
+        total_steps: int,
         lr: float,
         *,
+        channels: Channels | None = None,
         score: magnitudes.Score = "magnitude",
         weight_decay: float = 0.0,
     ) -> None:
-        plan = {"score": score, "sparsity": sparsity, "total": steps, "done": 0}
+        plan = {"score": score, "sparsity": level, "total": total_steps, "done": 0}
         group = {"params": model.parameters(), **plan}
         super().__init__([group], lr=lr, weight_decay=weight_decay, fused=True)
-        self._channels: Channels | None
-        self._channels, self._named = (
-            (None, dict[str, Tensor](covered(model)))
-            if by == "weight"
-            else covered_channels(model, by)
-        )
+        self._channels = channels
+        if channels is None:
+            self._named = dict[str, Tensor](covered(model))
+        else:
+            self._channels, self._named = covered_channels(model, channels)
         self._weights = [weight for weight in self._named.values() if weight.requires_grad]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

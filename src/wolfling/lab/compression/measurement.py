@@ -36,7 +36,7 @@ class Measurement:
     """A compressed model.
 
     Attributes:
-        sparsity: The share of the whole model's parameters that are zero or gone.
+        sparsity: The share of all the model's parameters that are zero or gone.
         file_bytes: The size of the file that `save_pruned` writes.
         inference_ms: The median time for one test batch.
         speedup: The time before compression over that time, from interleaved rounds.
@@ -51,7 +51,7 @@ class Measurement:
 
 
 def compressed(model: nn.Module, task: Task, by: By, level: float) -> nn.Module:
-    """Remove a share of the model, and recompute BatchNorm on the first training batches.
+    """Remove a share of the model, and correct BatchNorm on the first training batches.
 
     Frozen weights are not pruned, since no method could train them for it.
     """
@@ -62,9 +62,7 @@ def compressed(model: nn.Module, task: Task, by: By, level: float) -> nn.Module:
     frozen = [weight for weight in model.parameters() if not weight.requires_grad]
     if by == "rank":
         return factorize(model, budget=1 - level, data=data)
-    pruned = prune(model, level, by=by, data=data, exclude=frozen)
-    is_same = all(map(torch.equal, model.parameters(), pruned.parameters()))
-    return model if is_same else pruned  # One that was trained to the level keeps its statistics.
+    return prune(model, level, by=by, data=data, exclude=frozen)
 
 
 def _deployed(model: nn.Module, example: Tensor, by: By) -> nn.Module:

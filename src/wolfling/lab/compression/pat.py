@@ -12,7 +12,7 @@ from wolfling.model.selection import is_covered
 
 
 def pruning_aware(
-    model: nn.Module, sparsity: float, steps: int, lr: float, *, weight_decay: float = 0.0
+    model: nn.Module, level: float, total_steps: int, lr: float, *, weight_decay: float = 0.0
 ) -> Optimizer:
     """Wrap AdamW in torchao's `PruneOptimizer`, with one magnitude threshold over all weights.
 
@@ -29,9 +29,9 @@ def pruning_aware(
         "group_type": "KElementGrouper",
         "k": 1,
         "prox_type": "GlobalMinSparsityConstraint",
-        "min_sparsity": sparsity,
+        "min_sparsity": level,
         "min_sparsity_schedule": True,
     }
-    whole: dict[str, Any] = {"params": [weight for weight in trained if not is_covered(weight)]}
-    adamw = torch.optim.AdamW([pruned, whole], lr, weight_decay=weight_decay, fused=True)
-    return PruneOptimizer(adamw, int(START * steps), int(END * steps) + 1)
+    dense: dict[str, Any] = {"params": [weight for weight in trained if not is_covered(weight)]}
+    adamw = torch.optim.AdamW([pruned, dense], lr, weight_decay=weight_decay, fused=True)
+    return PruneOptimizer(adamw, int(START * total_steps), int(END * total_steps) + 1)

@@ -62,11 +62,11 @@ def verdict(compression: Compression) -> str:
     if not (finished and all(dense.seeds)):
         return ""
     best = min(finished, key=lambda p: fmean(error(m.validation, metric)[0] for m in p.seeds if m))
-    small, whole = row(compression, best), row(compression, dense)
+    small, full = row(compression, best), row(compression, dense)
     return (
         f"With {_percent(deepest)} of the {_REMOVED[compression.by]}, {best.method} has a test "
-        f"{metric} of {small[metric]}, against {whole[metric]} for the dense model. Its file has "
-        f"{small['file (bytes)']:,} bytes in place of {whole['file (bytes)']:,}, and it runs "
+        f"{metric} of {small[metric]}, against {full[metric]} for the dense model. Its file has "
+        f"{small['file (bytes)']:,} bytes in place of {full['file (bytes)']:,}, and it runs "
         f"{small['speed-up']:.1f} times as fast."
     )
 

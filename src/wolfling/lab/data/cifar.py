@@ -41,7 +41,7 @@ def _records(data: bytes) -> Tensor:
     if data.startswith(b"\x80"):  # A pickle. The binary version starts with a label.
         data = _from_pickle(data)
     if not data or len(data) % _RECORD:
-        raise ValueError(f"its {len(data):,} bytes are not whole records of {_RECORD:,} bytes")
+        raise ValueError(f"its {len(data):,} bytes are not complete records of {_RECORD:,} bytes")
     records = torch.frombuffer(bytearray(data), dtype=torch.uint8).view(-1, _RECORD)
     if (records[:, 0] > 9).any():
         raise ValueError("it has labels above 9")

@@ -63,11 +63,11 @@ class Location:
 def _read(
     source: DataSet, root: Path, parsers: Mapping[str, Callable[[bytes], T]], must: bool
 ) -> list[T] | None:
-    """Parse the files of the first place that holds them all."""
+    """Parse the files of the first folder that holds them all."""
     subject, fewest_absent = str(root), list(parsers)
     try:
         with ExitStack() as archives:
-            for container, files, folder in _places(source, root, archives):
+            for container, files, folder in _candidates(source, root, archives):
                 paths = {name: _locate(files, folder, name) for name in parsers}
                 if absent := [name for name, path in paths.items() if path is None]:
                     fewest_absent = min(fewest_absent, absent, key=len)
@@ -91,7 +91,7 @@ def _read(
     return None
 
 
-def _places(
+def _candidates(
     source: DataSet, root: Path, archives: ExitStack
 ) -> Iterator[tuple[Path, Files, PurePosixPath]]:
     """Yield each folder, on disk or in an archive, that may hold the files; the likeliest first."""

@@ -1,10 +1,8 @@
 """A comparison of optimizers as a report."""
 
-from statistics import fmean
-
 from wolfling.lab.comparison import Comparison
 from wolfling.lab.report import Estimate, Report
-from wolfling.lab.scores import error
+from wolfling.lab.runs import mean_error
 from wolfling.lab.summary.results import draw_epochs, results_section
 from wolfling.lab.summary.search import search_sections
 from wolfling.lab.summary.times import draw_times, time_sections
@@ -38,12 +36,12 @@ def verdict(comparison: Comparison) -> str:
     finished = [o for o in comparison.outcomes if len(o.converged) == len(o.runs)]
     if not finished:
         return "Every optimizer diverged from at least one seed. Try lower rates."
-    best = min(finished, key=lambda o: fmean(error(r.validation, metric)[0] for r in o.runs))
+    best = min(finished, key=lambda o: mean_error(o.runs, metric))
     score = Estimate.of(run.test[metric] for run in best.runs if run.test)
     setting = f" at {best.chosen}" if best.chosen else ""
     text = f"{best.name}{setting} validates best, and has a test {metric} of {score}."
     if times := comparison.time_to_score:
-        soonest = max(times.budgets, key=lambda name: times.speedup(name) or 0)
+        soonest = max(times.lengths, key=lambda name: times.speedup(name) or 0)
         goal = f"{times.baseline}'s final score"
         if (times.speedup(soonest) or 0) < 1.05:
             return f"{text} No other optimizer reaches {goal} clearly sooner."

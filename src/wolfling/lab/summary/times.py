@@ -20,15 +20,15 @@ def time_sections(comparison: Comparison, title: str) -> list[Section]:
     rows: list[Row] = [
         {
             "optimizer": name,
-            "steps": budgets.enough,
+            "steps": lengths.enough,
             f"validation {metric}": Estimate.of(
-                _scores(budgets.runs[budgets.enough or comparison.task.total_steps], metric)
+                _scores(lengths.runs[lengths.enough or comparison.task.total_steps], metric)
             ),
-            "time (s)": Estimate.of(budgets.seconds),
+            "time (s)": Estimate.of(lengths.seconds),
             "speed-up": times.speedup(name),
-            "result": "" if budgets.enough else "not reached",
+            "result": "" if lengths.enough else "not reached",
         }
-        for name, budgets in times.budgets.items()
+        for name, lengths in times.lengths.items()
     ]
     figure, [axes] = panels(1)
     draw_times(axes, times, metric)
@@ -43,8 +43,8 @@ def time_sections(comparison: Comparison, title: str) -> list[Section]:
 def draw_times(axes: Axes, times: TimeToScore, metric: str) -> None:
     """Draw the final score of each finished run against its time, and the target as a line."""
     curves = {}
-    for name, budgets in times.budgets.items():
-        converged = [runs for runs in budgets.runs.values() if all(run.test for run in runs)]
+    for name, lengths in times.lengths.items():
+        converged = [runs for runs in lengths.runs.values() if all(run.test for run in runs)]
         seeds = zip(*converged, strict=True)
         curves[name] = [([run.seconds for run in runs], _scores(runs, metric)) for runs in seeds]
     draw_curves(axes, curves, xlabel="time of a finished run (s)", ylabel=f"validation {metric}")

@@ -9,7 +9,7 @@ from torch import Tensor
 from wolfling.lab import data, models
 from wolfling.lab.task import Batches, Task
 
-Part = tuple[Tensor, Tensor]
+Labelled = tuple[Tensor, Tensor]
 HELD_OUT = 5_000
 
 
@@ -82,13 +82,13 @@ def crop_and_flip(images: Tensor) -> Tensor:
     return crops.permute(0, 3, 1, 2)
 
 
-def _shortfall(train: Part, published: int) -> str:
+def _shortfall(train: Labelled, published: int) -> str:
     """Tell the reader of a report if the files hold only a part of the data set."""
     found = len(train[1])
     return f" The files hold {found:,} training images, not {published:,}." * (found != published)
 
 
-def _split(part: Part, held_out: int = HELD_OUT) -> tuple[Part, Part]:
+def _split(part: Labelled, held_out: int = HELD_OUT) -> tuple[Labelled, Labelled]:
     """Set the last examples apart, but never more than a quarter of them."""
     images, labels = part
     cut = len(labels) - min(held_out, len(labels) // 4)
@@ -101,7 +101,11 @@ def _standardize(mean: float, deviation: float) -> Callable[[Tensor], Tensor]:
 
 
 def _loaders(
-    train: Part, validation: Part, test: Part, size: int, transform: Callable[[Tensor], Tensor]
+    train: Labelled,
+    validation: Labelled,
+    test: Labelled,
+    size: int,
+    transform: Callable[[Tensor], Tensor],
 ) -> tuple[Batches, Batches, Batches]:
     batches = partial(Batches, size=size, transform=transform)
     return batches(*train, shuffle=True), batches(*validation), batches(*test)

@@ -9,7 +9,7 @@ from wolfling.lab.task import Batches, Task
 VOCABULARY, CLASSES, LENGTH, BATCH = 2_000, 10, 4, 128
 
 
-class Reader(nn.Module):
+class FirstTokenClassifier(nn.Module):
     """An embedding and an LSTM, as torch initialises them, with a head on the last state."""
 
     def __init__(self) -> None:
@@ -39,7 +39,7 @@ def lookup() -> Task:
         return Batches(tokens, classes[tokens[:, 0]], BATCH, shuffle)
 
     return Task(
-        Reader,
+        FirstTokenClassifier,
         part(800, shuffle=True),
         part(80),
         part(80),

@@ -19,7 +19,7 @@ Make = Callable[[Sequence[Any]], Optimizer]
 Steps = Iterator[Callable[[], object]]
 
 
-class Tensors:
+class Parameters:
     """Parameters whose gradients are other tensors on every step, as after `zero_grad()`."""
 
     def __init__(self, shapes: Sequence[tuple[int, ...]], kind: type = nn.Parameter) -> None:
@@ -41,18 +41,18 @@ _BLOCK = [(128, 128), (128,)] * 4 + [(512, 128), (512,), (128, 512)] + [(128,)] 
 
 def steady(make: Make) -> Steps:
     """400 tensors of 64 × 64, each with a gradient on every step."""
-    return _with_gradients(make, Tensors(_squares(400)), lambda step: lambda index: True)
+    return _with_gradients(make, Parameters(_squares(400)), lambda step: lambda index: True)
 
 
 def random_half(make: Make) -> Steps:
     """400 tensors of 64 × 64. On each step a random half has gradients, as experts do."""
     draw = random.Random(0).random
-    return _with_gradients(make, Tensors(_squares(400)), lambda step: lambda index: draw() < 0.5)
+    return _with_gradients(make, Parameters(_squares(400)), lambda step: lambda index: draw() < 0.5)
 
 
 def coming_and_going(make: Make) -> Steps:
     """400 tensors of 64 × 64. One has a gradient on every other step."""
-    return _with_gradients(make, Tensors(_squares(400)), lambda step: lambda i: i or step % 2)
+    return _with_gradients(make, Parameters(_squares(400)), lambda step: lambda i: i or step % 2)
 
 
 def stochastic_depth(make: Make) -> Steps:
@@ -63,97 +63,97 @@ def stochastic_depth(make: Make) -> Steps:
         blocks = [draw() > 0.2 for _ in range(24)]
         return lambda index: blocks[index // len(_BLOCK)]
 
-    return _with_gradients(make, Tensors(_BLOCK * 24), runs)
+    return _with_gradients(make, Parameters(_BLOCK * 24), runs)
 
 
 def subclass(make: Make) -> Steps:
     """400 tensors of 64 × 64 whose type is a subclass of Parameter."""
     kind = type("Tagged", (nn.Parameter,), {})
-    return _with_gradients(make, Tensors(_squares(400), kind), lambda step: lambda index: True)
+    return _with_gradients(make, Parameters(_squares(400), kind), lambda step: lambda index: True)
 
 
 def _with_gradients(
-    make: Make, tensors: Tensors, which: Callable[[int], Callable[[int], object]]
+    make: Make, parameters: Parameters, which: Callable[[int], Callable[[int], object]]
 ) -> Steps:
-    optimizer = make(tensors.params)
+    optimizer = make(parameters.params)
     for step in count():
-        tensors.give_gradients(which(step))
+        parameters.give_gradients(which(step))
         yield optimizer.step
 
 
 def replaced_data(make: Make) -> Steps:
     """200 tensors of 64 × 64. Before each step, one has its p.data replaced."""
-    tensors = Tensors(_squares(200))
-    optimizer = make(tensors.params)
-    for param in cycle(tensors.params):
+    parameters = Parameters(_squares(200))
+    optimizer = make(parameters.params)
+    for param in cycle(parameters.params):
         param.data = param.data.clone()
-        tensors.give_gradients()
+        parameters.give_gradients()
         yield optimizer.step
 
 
 def transposed_gradients(make: Make) -> Steps:
     """400 tensors of 64 × 64 whose gradients are transposed in memory."""
-    tensors = Tensors(_squares(400))
-    optimizer = make(tensors.params)
+    parameters = Parameters(_squares(400))
+    optimizer = make(parameters.params)
     while True:
-        tensors.give_gradients()
-        for param in tensors.params:
+        parameters.give_gradients()
+        for param in parameters.params:
             param.grad = param.grad.T
         yield optimizer.step
 
 
 def scheduled_groups(make: Make) -> Steps:
     """2,000 groups of one 16 × 16 tensor, whose rates a scheduler changes on every step."""
-    tensors = Tensors([(16, 16)] * 2000)
-    return _scheduled(make([{"params": [param]} for param in tensors.params]), tensors)
+    parameters = Parameters([(16, 16)] * 2000)
+    return _scheduled(make([{"params": [param]} for param in parameters.params]), parameters)
 
 
 def layer_wise_rates(make: Make) -> Steps:
     """24 transformer blocks of width 128, in 48 scheduled groups with their own rate and decay."""
-    tensors, size = Tensors(_BLOCK * 24), len(_BLOCK)
+    parameters, size = Parameters(_BLOCK * 24), len(_BLOCK)
     groups = [
         {
-            "params": [p for p in tensors.params[depth * size :][:size] if p.dim() == dims],
+            "params": [p for p in parameters.params[depth * size :][:size] if p.dim() == dims],
             "lr": 1e-3 * 0.9**depth,
             "weight_decay": decay,
         }
         for depth in range(24)
         for dims, decay in ((2, 0.05), (1, 0.0))
     ]
-    return _scheduled(make(groups), tensors)
+    return _scheduled(make(groups), parameters)
 
 
-def _scheduled(optimizer: Optimizer, tensors: Tensors) -> Steps:
+def _scheduled(optimizer: Optimizer, parameters: Parameters) -> Steps:
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9999)
     while True:
-        tensors.give_gradients()
+        parameters.give_gradients()
         yield optimizer.step
         scheduler.step()
 
 
 def sharpness_aware(make: Make) -> Steps:
     """SAM on 400 tensors of 64 × 64: every p.data is saved, perturbed and put back."""
-    tensors = Tensors(_squares(400))
-    optimizer = make(tensors.params)
+    parameters = Parameters(_squares(400))
+    optimizer = make(parameters.params)
     while True:
-        tensors.give_gradients()
-        for param in tensors.params:
+        parameters.give_gradients()
+        for param in parameters.params:
             saved = param.data.clone()
             param.data.add_(param.grad, alpha=0.05)
             param.data = saved
-        tensors.give_gradients()
+        parameters.give_gradients()
         yield optimizer.step
 
 
 def progressive_unfreezing(make: Make) -> Steps:
     """12 transformer blocks of width 128. Every fourth step, add_param_group adds the next."""
-    tensors, size = Tensors(_BLOCK * 12), len(_BLOCK)
+    parameters, size = Parameters(_BLOCK * 12), len(_BLOCK)
     while True:
-        optimizer = make(tensors.params[:size])
+        optimizer = make(parameters.params[:size])
         for step in range(48):
             if step and step % 4 == 0:
-                optimizer.add_param_group({"params": tensors.params[step // 4 * size :][:size]})
-            tensors.give_gradients()
+                optimizer.add_param_group({"params": parameters.params[step // 4 * size :][:size]})
+            parameters.give_gradients()
             yield optimizer.step
 
 
@@ -169,10 +169,10 @@ def sparse_embedding(make: Make) -> Steps:
 
 def first_step(make: Make) -> Steps:
     """The first step of a new optimizer on 50,000 tensors of 8 entries, with kernels compiled."""
-    tensors = Tensors([(8,)] * 50_000)
-    tensors.give_gradients()
+    parameters = Parameters([(8,)] * 50_000)
+    parameters.give_gradients()
     while True:
-        yield make(tensors.params).step
+        yield make(parameters.params).step
 
 
 def stepping_in_backward(make: Make) -> Steps:

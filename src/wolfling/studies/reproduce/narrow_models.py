@@ -11,13 +11,13 @@ from torch.optim import Optimizer
 
 import wolfling as wf
 from wolfling.compress.pruned_file import encode
-from wolfling.lab.compression.torch_pruning import TorchPruning
 from wolfling.lab.contenders import Contender
 from wolfling.lab.report import Row, Section
 from wolfling.lab.task import Task
 from wolfling.studies.bench import onnx_runtime
 from wolfling.studies.bench.tables import time_across_pools
 from wolfling.studies.reproduce.study import ADAMW, WEIGHT_DECAY, Study
+from wolfling.studies.reproduce.torch_pruning import TorchPruning
 
 ROUNDS = 9
 
@@ -74,7 +74,7 @@ def _sparsity(
     weight_decay: float,
 ) -> Optimizer:
     sparsity = wf.Sparsity(level, total_steps, by=wf.channels(model, example))
-    return wf.AdamW(model.parameters(), lr, weight_decay=weight_decay, sparsity=sparsity)
+    return wf.AdamW(model, lr, weight_decay=weight_decay, sparsity=sparsity)
 
 
 def _narrow(model: nn.Module, example: Tensor, level: float) -> nn.Module:

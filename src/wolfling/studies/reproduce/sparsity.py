@@ -14,12 +14,11 @@ from wolfling.lab.compression.gradual import GradualPruning
 from wolfling.lab.compression.pat import pruning_aware
 from wolfling.lab.contenders import Contender
 from wolfling.lab.data import Location
-from wolfling.lab.errors import InputError
+from wolfling.lab.errors import check_names
 from wolfling.lab.report import Row, Section
 from wolfling.lab.scores import error
 from wolfling.lab.task import Task
 from wolfling.lab.tasks import TASKS
-from wolfling.sparsity.magnitudes import Score
 from wolfling.studies.reproduce.study import ADAMW, WEIGHT_DECAY, Study
 
 
@@ -46,25 +45,13 @@ CASES = {
 
 def _sparse(model: nn.Module, level: float, total_steps: int, lr: float) -> Optimizer:
     sparsity = wf.Sparsity(level, total_steps)
-    return wf.AdamW(model.parameters(), lr, weight_decay=WEIGHT_DECAY, sparsity=sparsity)
-
-
-def _gradual(
-    model: nn.Module, level: float, total_steps: int, lr: float, score: Score
-) -> Optimizer:
-    return GradualPruning(
-        model, "weight", level, total_steps, lr, score=score, weight_decay=WEIGHT_DECAY
-    )
-
-
-def _pat(model: nn.Module, level: float, total_steps: int, lr: float) -> Optimizer:
-    return pruning_aware(model, level, total_steps, lr, weight_decay=WEIGHT_DECAY)
+    return wf.AdamW(model, lr, weight_decay=WEIGHT_DECAY, sparsity=sparsity)
 
 
 RIVALS: dict[str, Callable[..., Optimizer]] = {
-    "magnitude": partial(_gradual, score="magnitude"),
-    "lamp": partial(_gradual, score="lamp"),
-    "pat": _pat,
+    "magnitude": partial(GradualPruning, score="magnitude", weight_decay=WEIGHT_DECAY),
+    "lamp": partial(GradualPruning, score="lamp", weight_decay=WEIGHT_DECAY),
+    "pat": partial(pruning_aware, weight_decay=WEIGHT_DECAY),
 }
 
 
@@ -72,9 +59,8 @@ def run_sparsity(
     study: Study, where: Location, names: Sequence[str], rivals: Sequence[str]
 ) -> None:
     """Compare on each of the named tasks, and put the ratios at the head of the report."""
-    for kind, given, known in (("task", names, CASES), ("rival", rivals, RIVALS)):
-        if unknown := sorted(set(given) - set(known)):
-            raise InputError(f"Unknown {kind} {unknown[0]!r}. Choose from {', '.join(known)}.")
+    check_names("task", names, CASES)
+    check_names("rival", rivals, RIVALS)
     tasks = {name: TASKS[name](where) for name in names}
     rows = [_compare(study, task, CASES[name], rivals) for name, task in tasks.items()]
     text = "What Sparsity loses against dense training, over what the best rival loses."

@@ -67,8 +67,10 @@ class TorchPruning(torch.optim.AdamW):
         cut_inputs = self._graph.get_pruner_of_module(layer).prune_in_channels
         indices = torch.arange(layer.weight.shape[1]).view(-1, reader.block)
         if len(indices) > width:
-            whole = self._graph.get_pruning_group(layer, cut_inputs, indices.flatten().tolist())
-            importance = self._library.importance.GroupMagnitudeImportance(p=2)(whole)
+            everything = self._graph.get_pruning_group(
+                layer, cut_inputs, indices.flatten().tolist()
+            )
+            importance = self._library.importance.GroupMagnitudeImportance(p=2)(everything)
             weakest = importance.view(indices.shape).mean(1).argsort()[: len(indices) - width]
             part = self._graph.get_pruning_group(
                 layer, cut_inputs, indices[weakest].flatten().tolist()
