@@ -12,7 +12,7 @@ from torch import nn
 import wolfling as wf
 from wolfling import jit
 from wolfling.engine.layout import Layout
-from wolfling.methods import stages
+from wolfling.methods import phases
 
 FASTEST = "fused" if jit.available() else "torch"
 """The back end that takes an ordinary CPU tensor."""
@@ -122,7 +122,7 @@ def snapshot(optimizer):
 def update_layout(optimizer):
     """The tables and passes of the kernel that has updated an optimizer's first tensor."""
     bucket = next(iter(optimizer._stepper.plan.buckets.values()))
-    return Layout(bucket.entries[0].step.programs[stages.update], bucket.table.buffers)
+    return Layout(bucket.entries[0].step.programs[phases.update], bucket.table.buffers)
 
 
 def python(code, *args, **options):

@@ -2,11 +2,7 @@
 
 from functools import cache
 
-from torch import Tensor
-
 from wolfling import jit
-from wolfling._compat import tensors as private
-from wolfling.engine import shards, strides
 from wolfling.engine.bucket import Bucket
 from wolfling.engine.entry import Entry, StepTensors
 from wolfling.engine.in_torch.batched import BatchedBucket
@@ -30,9 +26,3 @@ def _allowed(backend: str) -> list[type[Bucket]]:
 
     compiled = [TritonBucket, FusedBucket] if backend == "triton" else [FusedBucket]
     return [FusedRowsBucket, RowsBucket, *compiled, BatchedBucket, EagerBucket]
-
-
-def lies_alike(param: Tensor, grad: Tensor) -> bool:
-    """Tell whether a gradient is plain memory in its weights' layout."""
-    weight, part = shards.local(param), shards.local(grad)
-    return private.is_plain_memory(part) and strides.same_layout(weight, part)

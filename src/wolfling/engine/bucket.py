@@ -12,7 +12,7 @@ from torch import Tensor
 from wolfling._compat.tensors import has_own_memory, is_plain_memory
 from wolfling.engine import shards, stored, strides
 from wolfling.engine.entry import Entry, StepTensors, has_freed_memory
-from wolfling.methods.base import Stage
+from wolfling.methods.base import Phase
 
 Mask: TypeAlias = NDArray[np.bool_]
 Arguments: TypeAlias = Mapping[str, float | NDArray[np.float64]]
@@ -53,7 +53,7 @@ class Bucket(ABC):
 
     @abstractmethod
     def run(
-        self, phase: Stage, tensors: StepTensors, among: Mask | None, arguments: Arguments
+        self, phase: Phase, tensors: StepTensors, among: Mask | None, arguments: Arguments
     ) -> Outputs:
         """Run a phase on the entries that `among` marks, or else on those with a gradient."""
 

@@ -1,9 +1,9 @@
 """One parameter's part in a plan, and the checks on it."""
 
 from array import array
-from collections.abc import Container, Iterator, MutableMapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -12,9 +12,13 @@ from wolfling._compat import tensors as private
 from wolfling.engine import shards, state, stored, strides
 from wolfling.engine.stored import Stored
 from wolfling.engine.traced_step import trace_step
+from wolfling.methods.base import Method
 from wolfling.methods.spec import StepSpec
 
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+
+States: TypeAlias = MutableMapping[Tensor, Stored]
+"""An optimizer's `state`, which makes a parameter's dictionary when that is first indexed."""
 
 
 class RefusedError(Exception):
@@ -31,15 +35,22 @@ class Settings:
 
     Attributes:
         values: Those of the spec's variables, the first of which is `lr`. Kernels read them.
-        exempt: The places, in the group, of the tensors that the method leaves free.
-        has_budget: Whether it shares a sparsity budget, which one bad gradient would spoil.
+        methods: By index in the group, the tensors that take another method than the spec's.
+        tensor_constants: By parameter, options that are compiled in beside the spec's.
     """
 
     spec: StepSpec
     values: "array[float]"
     backend: str = "auto"
-    exempt: Container[int] = ()
+    exempt: Iterable[int] = ()
     has_budget: bool = False
+    methods: Mapping[int, Method] = field(default_factory=dict)
+    tensor_constants: Mapping[Tensor, tuple[tuple[str, Hashable], ...]] = field(
+        default_factory=dict
+    )
+
+    def __post_init__(self) -> None:
+        self.methods = {**dict.fromkeys(self.exempt, Method()), **self.methods}
 
     @property
     def moves(self) -> bool:
@@ -47,6 +58,15 @@ class Settings:
 
     def options(self) -> dict[str, Any]:
         return dict(self.spec.constants) | dict(zip(self.spec.variables, self.values, strict=True))
+
+    def spec_for(self, param: Tensor, index: int | None = None) -> StepSpec:
+        """Return the spec of one of its tensors, which has some index in the group."""
+        spec = self.spec
+        if index in self.methods:
+            spec = replace(spec, method=self.methods[index])
+        if extra := self.tensor_constants.get(param):
+            spec = replace(spec, constants=spec.constants + extra)
+        return spec.for_tensor(strides.real(param))
 
 
 @dataclass(slots=True)
@@ -71,7 +91,10 @@ class Entry:
 
     Attributes:
         count: The real numbers in this process's part of it.
-        fingerprint: What its back end has noted of the form that was checked, or None.
+        bucket_key: Its back end, and what that one's `key` gives for it.
+        copies_gradient: Whether each step must first `align_gradient`.
+        fingerprint: What its bucket has recorded of the form that was checked, or None.
+        metadata: The state's plain numbers. The guard knows them by identity, so they are held.
     """
 
     def __init__(
@@ -81,12 +104,14 @@ class Entry:
         self.param = param = tensors.params[position]
         self.is_sharded = shards.is_sharded(param)
         self.count = shards.local(param).numel() * (1 + param.is_complex())
+        self.bucket_key: Any = None
+        self.copies_gradient = False
         self.fingerprint: Any = None
-        self.metadata: list[Any] = []
+        self.metadata: list[int] = []
         held = tensors.states[position] or {}
         try:
             _check_parameter(param, spec, self.is_sharded)
-            check_gradient(param, tensors.grads[position], spec)
+            _check_gradient(param, tensors.grads[position], spec)
             if held:
                 stored.unguard(held, param)
                 state.check(held, param, spec.slots)
@@ -110,12 +135,7 @@ class Entry:
     @property
     def steps_idle(self) -> bool:
         """Whether the step has work for it even when it has no gradient."""
-        return self.step.spec.averages or bool(self.step.spec.method.stages)
-
-    @property
-    def can_have_twins(self) -> bool:
-        """Whether its first state follows from its form alone."""
-        return not self.is_sharded and all(s.start != "weight" for s in self.step.slots.values())
+        return self.step.spec.averages or bool(self.step.spec.method.later_phases)
 
     def conform(self, held: Stored) -> None:
         """Give the state all that the step needs."""
@@ -123,33 +143,52 @@ class Entry:
             state.conform(held, self.param, self.step, self.settings.options())
         except ValueError as error:
             raise RefusedError(self.param, str(error)) from None
-        self.trust(held)
+        self.forget_fingerprint(held)
 
-    def twins(
-        self, positions: list[int], tensors: StepTensors, state: MutableMapping[Tensor, Stored]
+    def forget_fingerprint(self, held: Stored) -> None:
+        """Have its next bucket record afresh what form the tensors are in."""
+        self.fingerprint, self.metadata = None, [held[name] for name in self.step.metadata]
+
+    def align_gradient(self, tensors: StepTensors) -> bool:
+        """Copy the gradient unless it is plain memory in the weights' layout, and tell which."""
+        param, grad = self.param, tensors.grads[self.position]
+        if grad is None or grad.dtype != param.dtype:
+            return False
+        part = shards.local(grad)
+        if private.is_plain_memory(part) and strides.same_layout(shards.local(param), part):
+            return False
+        try:
+            _check_gradient(param, grad, self.step.spec)
+        except ValueError as error:
+            raise RefusedError(param, str(error)) from None
+        tensors.grads[self.position] = torch.empty_like(param).copy_(grad.to_dense())
+        return True
+
+    @property
+    def can_be_cloned(self) -> bool:
+        """Whether its first state follows from its form alone."""
+        starts = (slot.start for slot in self.step.slots.values())
+        return not (self.is_sharded or self.copies_gradient or "weight" in starts)
+
+    def clones(
+        self, positions: list[int], tensors: StepTensors, states: States
     ) -> Iterator["Entry"]:
-        """Yield the entries of new tensors of this one's form, with copies of its fresh state."""
+        """Yield the entries of new tensors of this one's form, with copies of its fresh state.
+
+        That takes a sixth of the time of checking each and making its state.
+        """
         own, count = tensors.states[self.position], len(positions)
         columns = (
             private.copies(x, count) if isinstance(x, Tensor) else [x] * count for x in own.values()
         )
         for position, *values in zip(positions, *columns, strict=True):
-            twin, param = object.__new__(Entry), tensors.params[position]
-            twin.position, twin.param, twin.fingerprint = position, param, None
-            twin.settings, twin.step, twin.metadata = self.settings, self.step, self.metadata
-            twin.is_sharded, twin.count = self.is_sharded, self.count
-            held = tensors.states[position] = state[param]
+            clone, param = object.__new__(Entry), tensors.params[position]
+            clone.__dict__ = vars(self) | {"position": position, "param": param}
+            held = tensors.states[position] = states[param]
             held.update(zip(own, values, strict=True))
             for name in self.step.codes:
                 stored.pair(held, name)
-            yield twin
-
-    def trust(self, held: Stored) -> None:
-        """Have the back end note afresh what form the tensors are in."""
-        self.fingerprint = None
-        self.metadata = [
-            held[name] for name in self.step.metadata
-        ]  # Held, to be known by identity.
+            yield clone
 
     def local_state(self, tensors: StepTensors) -> Stored:
         """This process's part of the state, with the weights and gradient under their names."""
@@ -162,11 +201,10 @@ class Entry:
 
 def create_state(param: Tensor, held: Stored, settings: Settings) -> None:
     """Give a parameter the state that its first step would."""
-    spec = settings.spec.for_tensor(strides.real(param))
-    Entry(0, StepTensors([param], [None], [held]), settings, spec).conform(held)
+    Entry(0, StepTensors([param], [None], [held]), settings, settings.spec_for(param)).conform(held)
 
 
-def check_gradient(param: Tensor, grad: Tensor | None, spec: StepSpec) -> None:
+def _check_gradient(param: Tensor, grad: Tensor | None, spec: StepSpec) -> None:
     """Raise `ValueError` unless the rule can step `param` with `grad`."""
     if grad is None:
         return
@@ -191,7 +229,7 @@ def _check_parameter(param: Tensor, spec: StepSpec, is_sharded: bool) -> None:
         steps = zip(param.shape, param.stride(), strict=True)
         if any(size > 1 and not step for size, step in steps):
             raise ValueError("several of its entries share one place in memory")
-    if spec.method.stages and param.numel() >= 2**31:
+    if spec.method.later_phases and param.numel() >= 2**31:
         raise ValueError(f"{spec.method.name} takes tensors of under 2^31 entries")
     _check_memory(param)
 

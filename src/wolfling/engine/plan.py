@@ -1,25 +1,27 @@
 """Decides which back end steps each tensor, and follows the tensors as they change.
 
-Checking a tensor costs tens of microseconds. After that, a step only confirms that it is as it was.
-One that is not is checked again by itself, and a gradient may come and go at no cost.
+A tensor that is to be stepped is checked once, which costs tens of microseconds. It then has an
+`Entry`, which joins the `Bucket` of the tensors that run the same code on the same back end. After
+that, a step only has each bucket confirm that its tensors are as they were. One that is not is
+checked again by itself, and a gradient may come and go at no cost.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, MutableMapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import chain
 from operator import attrgetter, is_
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from wolfling.engine import backends, shards, strides
+from wolfling.engine import backends, shards
 from wolfling.engine.bucket import Arguments, Bucket, Mask, Outputs, form_of, merge
-from wolfling.engine.entry import Entry, RefusedError, Settings, StepTensors, check_gradient
+from wolfling.engine.entry import Entry, RefusedError, Settings, States, StepTensors
 from wolfling.engine.state import COUNTER_HEADROOM
-from wolfling.methods.base import Stage
+from wolfling.methods.base import Phase
 from wolfling.methods.spec import StepSpec
 
 _GRAD = attrgetter("grad")
@@ -30,9 +32,11 @@ class Plan:
     """The step of some groups. A position counts their parameters from first to last.
 
     Attributes:
+        sizes: The number of parameters in each group.
         entries: By position, the tensors that have been checked.
         unfitted: Those of them whose method has yet to be fitted.
-        version: Goes up whenever `entries` changes.
+        buckets: The entries, by `Entry.bucket_key`.
+        version: Goes up whenever the entries change.
     """
 
     def __init__(self) -> None:
@@ -42,12 +46,15 @@ class Plan:
         self.entries: dict[int, Entry] = {}
         self.unfitted: dict[int, Entry] = {}
         self.buckets: dict[Hashable, Bucket] = {}
-        self.version, self._steps = 0, 0
-        self._owners: list[tuple[Settings, bool]] = []  # Each tensor's group, and if it is exempt.
-        self._keys: dict[int, Any] = {}
-        self._waiting: set[int] = set()
-        self._staged: set[int] = set()
-        self._sharded: dict[Hashable, list[int]] | None = None
+        self.version = 0
+        self._steps = 0
+        self._owners: list[tuple[Settings, int]] = []  # Each tensor's group, and its index there.
+        # These follow from the entries.
+        self._unchecked: list[int] = []
+        self._copying: list[Entry] = []
+        self._sharded: dict[Hashable, list[int]] = {}
+
+    # Before a step
 
     def is_for(self, groups: list[Settings], lists: list[list[Tensor]]) -> bool:
         """Tell whether these are still its groups, and these their parameters."""
@@ -60,170 +67,165 @@ class Plan:
     def regroup(self, groups: list[Settings], lists: list[list[Tensor]]) -> None:
         """Take other groups, keeping the entries whose position and settings are the same."""
         params, sizes = list(chain.from_iterable(lists)), list(map(len, lists))
-        owners = []
-        for group, size in zip(groups, sizes, strict=True):
-            kinds = (group, False), (group, True)
-            owners += [kinds[index in group.exempt] for index in range(size)]
-        kept = {
-            p: entry
-            for p, entry in self.entries.items()
-            if p < len(params) and entry.param is params[p] and self._owners[p] == owners[p]
-        }
-        self.groups = []  # Until all is in order.
-        self.params, self.sizes, self._owners = params, sizes, owners
-        self._waiting = set(range(len(params))) - kept.keys()
-        self._rebuild(self._keep(kept) | (self.buckets.keys() - self._keys.values()))
-        self.groups = groups
+        owners = [(group, i) for group, n in zip(groups, sizes, strict=True) for i in range(n)]
+        with self._changing_entries():
+            self.entries = {
+                p: entry
+                for p, entry in self.entries.items()
+                if p < len(params) and entry.param is params[p] and self._owners[p] == owners[p]
+            }
+            self.params, self.groups, self.sizes, self._owners = params, groups, sizes, owners
 
-    def bind(self, state: MutableMapping[Tensor, Any]) -> StepTensors:
+    def bind(self, states: States) -> StepTensors:
         """Gather and check all that the next step reads. Only state is created or converted."""
         params = self.params
-        tensors = StepTensors(params, list(map(_GRAD, params)), list(map(state.get, params)))
-        for position in self._staged:
-            self._stage_gradient(self.entries[position], tensors)
-        changed = [e.position for bucket in self.buckets.values() for e in bucket.bind(tensors)]
-        if self._waiting:
-            changed += [p for p in self._waiting if self._is_stepped(p, tensors)]
+        tensors = StepTensors(params, list(map(_GRAD, params)), list(map(states.get, params)))
+        for entry in self._copying:
+            entry.align_gradient(tensors)
+
+        stale = [e.position for bucket in self.buckets.values() for e in bucket.bind(tensors)]
+        if self._unchecked:
+            stale += [p for p in self._unchecked if self._has_work(p, tensors)]
         self._steps += 1
         if self._steps % (COUNTER_HEADROOM // 2) == 0:  # A counter may need widening.
-            changed = list({*changed, *self.entries})
-        if changed:
-            try:
-                self._examine(sorted(changed), tensors, state)
-            except BaseException:
-                self.groups, self.entries = [], {}  # The next step starts afresh.
-                raise
+            stale += self.entries
+        if stale:
+            with self._changing_entries(tensors), torch.inference_mode(False), torch.no_grad():
+                self._check(sorted(set(stale)), tensors, states)
         return tensors
+
+    # During a step
 
     def run(
         self,
-        phase: Stage,
+        phase: Phase,
         tensors: StepTensors,
         among: Mask | None = None,
         arguments: Arguments = _NONE,
     ) -> Outputs:
-        """Run a phase at the positions that `among` marks, or else where there is a gradient."""
+        """Run a phase at the positions where `among` is set, or else where there is a gradient."""
         outputs: Outputs = {}
         for bucket in self.buckets.values():
-            if len(bucket.entries) == len(self.params):  # Its places are the positions.
-                is_idle = among is not None and not np.count_nonzero(among)
-                return {} if is_idle else bucket.run(phase, tensors, among, arguments)
-            chosen = None if among is None else among[bucket.positions]
+            has_all = len(bucket.entries) == len(self.params)  # Then its rows are the positions.
+            chosen = among if has_all or among is None else among[bucket.positions]
             if chosen is not None and not np.count_nonzero(chosen):
                 continue
-            if found := bucket.run(phase, tensors, chosen, arguments):
-                merge(outputs, found, bucket.positions, len(self.params))
+            own = bucket.run(phase, tensors, chosen, arguments)
+            if has_all:
+                return own
+            merge(outputs, own, bucket.positions, len(self.params))
         return outputs
-
-    def add_over_shards(self, output: NDArray[np.float64]) -> NDArray[np.float64]:
-        """Turn each shard's output into its whole tensor's, in one exchange for each placement."""
-        for positions in self.sharded().values():
-            like = self.params[positions[0]]
-            parts = torch.from_numpy(output[positions]).to(like.device)
-            output[positions] = shards.total(parts, like).cpu().numpy()
-        return output
 
     def sharded(self) -> Mapping[Hashable, list[int]]:
         """Return the positions of the sharded entries, by placement."""
-        if self._sharded is None:
-            self._sharded = defaultdict(list)
-            for position in sorted(p for p, entry in self.entries.items() if entry.is_sharded):
-                self._sharded[shards.placement(self.params[position])].append(position)
         return self._sharded
 
+    def add_over_shards(self, sums: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Turn each shard's sum into its tensor's, in one exchange for each placement."""
+        for positions in self._sharded.values():
+            like = self.params[positions[0]]
+            parts = torch.from_numpy(sums[positions]).to(like.device)
+            sums[positions] = shards.total(parts, like).cpu().numpy()
+        return sums
+
     def rebind(self, entries: list[Entry], tensors: StepTensors) -> None:
-        """Accept that the step itself has changed the marks or codes of these entries."""
-        for entry in entries:
-            entry.trust(tensors.states[entry.position])
-        self._rebuild({self._keys[entry.position] for entry in entries}, tensors)
+        """Accept that the step itself has changed the metadata or codes of these entries."""
+        with self._changing_entries(tensors):
+            for entry in entries:
+                entry.forget_fingerprint(tensors.states[entry.position])
+                self.buckets.pop(entry.bucket_key, None)
+
+    # Checking tensors
 
     def _spec(self, position: int) -> StepSpec:
-        settings, is_exempt = self._owners[position]
-        spec = settings.spec.for_tensor(strides.real(self.params[position]))
-        return spec.free if is_exempt else spec
+        settings, index = self._owners[position]
+        return settings.spec_for(self.params[position], index)
 
-    def _is_stepped(self, position: int, tensors: StepTensors) -> bool:
+    def _has_work(self, position: int, tensors: StepTensors) -> bool:
+        """Tell whether a tensor has a gradient, an average to advance, or a later phase."""
+        settings, index = self._owners[position]
         if tensors.grads[position] is not None:
             return True
-        spec = self._owners[position][0].spec
-        if spec.averages and tensors.states[position]:
+        if settings.spec.averages and tensors.states[position]:
             return True
-        is_trained = spec.method.stages and tensors.params[position].requires_grad
-        return bool(is_trained and self._spec(position).method.stages)
+        return bool(
+            tensors.params[position].requires_grad
+            and settings.methods.get(index, settings.spec.method).later_phases
+            and self._spec(position).method.later_phases
+        )
 
-    def _examine(
-        self, positions: list[int], tensors: StepTensors, state: MutableMapping[Tensor, Any]
-    ) -> None:
-        """Check these tensors, complete their state, and give each to a back end."""
-        stepped, changed = [p for p in positions if self._is_stepped(p, tensors)], set(positions)
-        self._waiting = (self._waiting | changed).difference(stepped)
-        keys = self._keep({p: entry for p, entry in self.entries.items() if p not in changed})
-        with torch.inference_mode(False), torch.no_grad():
-            for first, *others in self._alike(stepped, tensors):
-                entry = self._admit(first, tensors, state)
-                if others and first not in self._staged and entry.can_have_twins:
-                    entries = list(entry.twins(others, tensors, state))
-                    self._keys |= dict.fromkeys(others, self._keys[first])
-                else:
-                    entries = [self._admit(position, tensors, state) for position in others]
-                found = dict(zip((first, *others), (entry, *entries), strict=True))
-                self.entries |= found
-                if entry.step.spec.method.needs_fit(tensors.states[first], entry.step.dtype):
-                    self.unfitted |= found
-        self._rebuild(keys.union(map(self._keys.get, stepped)), tensors)
+    def _check(self, positions: list[int], tensors: StepTensors, states: States) -> None:
+        """Make new entries for these tensors, or none for those that the step has no work for."""
+        for position in positions:
+            self.entries.pop(position, None)
+        working = [p for p in positions if self._has_work(p, tensors)]
+        for first, *others in self._alike(working, tensors):
+            entry = self._new_entry(first, tensors, states)
+            if others and entry.can_be_cloned:
+                entries = [entry, *entry.clones(others, tensors, states)]
+            else:
+                entries = [entry, *(self._new_entry(p, tensors, states) for p in others)]
+            by_position = {one.position: one for one in entries}
+            self.entries |= by_position
+            if entry.step.spec.method.needs_fit(tensors.states[first], entry.step.dtype):
+                self.unfitted |= by_position
 
     def _alike(self, positions: list[int], tensors: StepTensors) -> Iterable[list[int]]:
-        """Gather the new tensors of each form, which one check can serve."""
+        """Gather the tensors that have no state yet and the same form, so one check serves all."""
         lists: dict[Hashable, list[int]] = defaultdict(list)
         for p in positions:
-            forms = form_of(tensors.params[p]), form_of(tensors.grads[p])
-            lists[p if tensors.states[p] else (self._owners[p], forms)].append(p)
+            (settings, index), param = self._owners[p], tensors.params[p]
+            own = settings.methods.get(index), settings.tensor_constants.get(param)
+            form = settings, own, form_of(param), form_of(tensors.grads[p])
+            lists[p if tensors.states[p] else form].append(p)
         return lists.values()
 
-    def _admit(
-        self, position: int, tensors: StepTensors, state: MutableMapping[Tensor, Any]
-    ) -> Entry:
+    def _new_entry(self, position: int, tensors: StepTensors, states: States) -> Entry:
+        """Check one tensor, complete its state, and choose its back end."""
         entry = Entry(position, tensors, self._owners[position][0], self._spec(position))
-        held = tensors.states[entry.position] = state[entry.param]
-        entry.conform(held)
+        tensors.states[position] = states[entry.param]
+        entry.conform(tensors.states[position])
         backend = backends.choose(entry, tensors)
-        if backend.needs_weights_layout and self._stage_gradient(entry, tensors):
-            self._staged.add(entry.position)
-        self._keys[entry.position] = backend, backend.key(entry, tensors)
+        entry.copies_gradient = backend.needs_weights_layout and entry.align_gradient(tensors)
+        entry.bucket_key = backend, backend.key(entry, tensors)
         return entry
 
-    def _keep(self, entries: dict[int, Entry]) -> set[Any]:
-        """Go on with these entries alone, and return the keys of the buckets that others leave."""
-        left = {key for position, key in self._keys.items() if position not in entries}
-        self.entries = entries
-        self.unfitted = {p: entry for p, entry in self.unfitted.items() if p in entries}
-        self._keys = {p: key for p, key in self._keys.items() if p in entries}
-        self._staged &= entries.keys()
-        return left
+    # Keeping the rest in line with the entries
 
-    def _rebuild(self, keys: set[Any], tensors: StepTensors | None = None) -> None:
-        members = defaultdict(list)
-        for position in sorted(self._keys):
-            if (key := self._keys[position]) in keys:
-                members[key].append(self.entries[position])
-        self.version, self._sharded = self.version + 1, None
-        for key in keys:
-            self.buckets.pop(key, None)
-        for key, entries in members.items():
-            self.buckets[key] = bucket = key[0](entries, key[1])
-            if tensors and (moved := bucket.bind(tensors)):
-                first = moved[0]
-                Entry(first.position, tensors, first.settings, first.step.spec)  # Names any fault.
-                raise RefusedError(first.param, "another thread changed it during the step")
-
-    def _stage_gradient(self, entry: Entry, tensors: StepTensors) -> bool:
-        """Copy a gradient unless it is plain memory in the weights' layout, and tell which."""
-        param, grad = entry.param, tensors.grads[entry.position]
-        if grad is None or grad.dtype != param.dtype or backends.lies_alike(param, grad):
-            return False
+    @contextmanager
+    def _changing_entries(self, tensors: StepTensors | None = None) -> Iterator[None]:
+        """Bring all up to date afterwards. After an error, the next step starts afresh."""
         try:
-            check_gradient(param, grad, entry.step.spec)
-        except ValueError as error:
-            raise RefusedError(param, str(error)) from None
-        tensors.grads[entry.position] = torch.empty_like(param).copy_(grad.to_dense())
-        return True
+            yield
+            self._index_entries()
+            self._fill_buckets(tensors)
+        except BaseException:
+            self.groups, self.entries = [], {}
+            raise
+
+    def _index_entries(self) -> None:
+        self.version += 1
+        self.entries = entries = dict(sorted(self.entries.items()))
+        self.unfitted = {p: entry for p, entry in self.unfitted.items() if entries.get(p) is entry}
+        self._unchecked = [p for p in range(len(self.params)) if p not in entries]
+        self._copying = [entry for entry in entries.values() if entry.copies_gradient]
+        self._sharded = {}
+        for position, entry in entries.items():
+            if entry.is_sharded:
+                self._sharded.setdefault(shards.placement(entry.param), []).append(position)
+
+    def _fill_buckets(self, tensors: StepTensors | None) -> None:
+        """Keep each bucket whose entries are the same. In a step, bind the new ones at once."""
+        members = defaultdict(list)
+        for entry in self.entries.values():
+            members[entry.bucket_key].append(entry)
+        old, self.buckets = self.buckets, {}
+        for (backend, key), entries in members.items():
+            bucket = old.get((backend, key))
+            if bucket is None or bucket.entries != entries:
+                bucket = backend(entries, key)
+                for entry in bucket.bind(tensors) if tensors else ():
+                    # A clone has had no check of its own, so this may name a fault.
+                    Entry(entry.position, tensors, entry.settings, entry.step.spec)
+                    raise RefusedError(entry.param, "another thread changed it during the step")
+            self.buckets[backend, key] = bucket

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from wolfling.engine.formats import Format, format_of, scales_of
-from wolfling.methods.base import Stage
+from wolfling.methods.base import Phase
 from wolfling.methods.spec import StepSpec
 from wolfling.ops import TraceError, Value, where
 from wolfling.ops.graph import Extent, Node, in_order, lifetimes
@@ -45,8 +45,10 @@ class Program:
 
     @cached_property
     def is_separable(self) -> bool:
-        """Whether all that it stores for a weight depends on that weight alone."""
-        return not any(node.is_barrier for node in in_order(node for _, node in self.assignments))
+        """Whether it calls no torch code, and each weight alone decides what is stored for it."""
+        stored = in_order(node for _, node in self.assignments)
+        calls_torch = any(node.op is Barrier.CALL_TORCH for node in self.nodes)
+        return not (calls_torch or any(node.is_barrier for node in stored))
 
     @cached_property
     def has_barriers(self) -> bool:
@@ -99,7 +101,7 @@ class Program:
         return isinstance(other, Program) and self.signature == other.signature
 
 
-def trace(phase: Stage, spec: StepSpec, dtype: torch.dtype) -> Program:
+def trace(phase: Phase, spec: StepSpec, dtype: torch.dtype) -> Program:
     """Record a phase. What cannot be right on every back end raises `ValueError`."""
     state = _TracedState(spec, dtype)
     variables = {

@@ -67,7 +67,7 @@ def conform(state: Stored, param: Tensor, step: TracedStep, options: Mapping[str
     Whatever it holds already keeps its values, be it from torch, a checkpoint or another layout.
     The new entries arrive together, so an interruption leaves the state as it was.
     """
-    new: Stored = {mark: state.get(mark, 0) for mark in step.spec.method.marks}
+    new: Stored = {name: state.get(name, 0) for name in step.spec.method.metadata}
     for name, slot in step.slots.items():
         start = options.get(slot.start, slot.start) if isinstance(slot.start, str) else slot.start
         if slot.shape == "scalar":

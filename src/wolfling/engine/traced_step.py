@@ -7,7 +7,7 @@ import torch
 
 from wolfling.engine.formats import scales_of, working_dtype
 from wolfling.engine.program import trace
-from wolfling.methods import stages
+from wolfling.methods import phases
 from wolfling.methods.spec import StepSpec
 
 BLOCK_ORDER = "block_order"
@@ -23,18 +23,23 @@ class TracedStep:
         formats: The format of each of those, and of the weights, that is rounded when stored.
         buffers: The dtype of each of the state's tensors that kernels address.
         codes: Those of them that hold int8 codes.
-        marks: The plain numbers in the state that the step depends on.
+        metadata: The plain numbers in the state that the step depends on.
         signature: Text that is the same where the same compiled code serves.
     """
 
     def __init__(self, spec: StepSpec, dtype: torch.dtype) -> None:
         self.spec, self.dtype, self.working = spec, dtype, working_dtype(dtype)
-        every = [stages.update, stages.advance_state, stages.measure_gradient, *spec.method.stages]
-        every += [stages.advance_average] * spec.averages
+        every = [
+            phases.update,
+            phases.advance_state,
+            phases.measure_gradient,
+            *spec.method.later_phases,
+        ]
+        every += [phases.advance_average] * spec.averages
         self.programs = {phase: trace(phase, spec, dtype) for phase in every}
-        self.likely_programs = [self.programs[stages.update], self.programs[stages.advance_state]]
-        self.is_separable = self.programs[stages.update].is_separable
+        self.likely_programs = [self.programs[phases.update], self.programs[phases.advance_state]]
         programs = self.programs.values()
+        self.is_separable = all(program.is_separable for program in programs)
         used = {name for program in programs for name in program.slots}
         self.slots = {name: slot for name, slot in spec.slots.items() if name in used}
         self.formats = {name: one for p in programs for name, one in p.formats.items()}
@@ -44,7 +49,7 @@ class TracedStep:
             for name, slot in self.slots.items()
             if not callable(slot.shape)
         } | {scales_of(name): torch.float32 for name in self.codes}
-        self.metadata = [*spec.method.marks, *[BLOCK_ORDER] * bool(self.codes)]
+        self.metadata = [*spec.method.metadata, *[BLOCK_ORDER] * bool(self.codes)]
         self.signature = sys.intern("".join(program.signature for program in programs))
 
 

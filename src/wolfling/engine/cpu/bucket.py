@@ -12,7 +12,7 @@ from wolfling.engine.cpu.launch import Launch
 from wolfling.engine.cpu.worker import Worker
 from wolfling.engine.entry import Entry, StepTensors
 from wolfling.jit import compiler
-from wolfling.methods.base import Stage
+from wolfling.methods.base import Phase
 
 
 class FusedBucket(AddressedBucket):
@@ -22,7 +22,7 @@ class FusedBucket(AddressedBucket):
 
     def __init__(self, entries: list[Entry], key: Any) -> None:
         super().__init__(entries, key)
-        self.launches: dict[Stage, Launch] = {}
+        self.launches: dict[Phase, Launch] = {}
         for program in entries[0].step.likely_programs:  # Now, so that no schedule stalls at lr=0.
             compile_program(program, self.table.buffers, Worker)
 
@@ -36,7 +36,7 @@ class FusedBucket(AddressedBucket):
         )
 
     def run(
-        self, phase: Stage, tensors: StepTensors, among: Mask | None, arguments: Arguments
+        self, phase: Phase, tensors: StepTensors, among: Mask | None, arguments: Arguments
     ) -> Outputs:
         launch = self.launches.get(phase) or self.launches.setdefault(
             phase, Launch(phase, self.table)

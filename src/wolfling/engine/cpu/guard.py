@@ -89,7 +89,8 @@ class Guard:
         for entry in entries:
             if entry.fingerprint is None:
                 entry.fingerprint = blank[:]
-        table[:, HEADER.index("fingerprint")] = [e.fingerprint.buffer_info()[0] for e in entries]
+        self._fingerprints = [entry.fingerprint for entry in entries]
+        table[:, HEADER.index("fingerprint")] = [one.buffer_info()[0] for one in self._fingerprints]
 
         self._entries, self._changed = entries, np.zeros(len(entries), np.int64)
         self._names = [name for name, _ in buffers[2:]] + pinned

@@ -36,7 +36,7 @@ class Kernel:
         ]
 
 
-compile_program: Callable[..., Kernel] = lru_cache(maxsize=256)(Kernel)
+compile_program: Callable[..., Kernel] = lru_cache(maxsize=1024)(Kernel)
 
 
 def write_module(layout: Layout, worker: type[Worker] | None = Worker) -> ir.Module:

@@ -12,7 +12,7 @@ from wolfling.engine.cpu.frame import Frame
 from wolfling.engine.cpu.kernel import compile_program
 from wolfling.engine.cpu.worker import Worker
 from wolfling.engine.entry import StepTensors
-from wolfling.methods.base import Stage
+from wolfling.methods.base import Phase
 from wolfling.ops.table import Leaf
 
 _BATCH = 1 << 20
@@ -23,7 +23,7 @@ class Launch:
     """One phase, ready to run on the tensors of an address table."""
 
     def __init__(
-        self, phase: Stage, table: AddressTable, worker: type[Worker] | None = Worker
+        self, phase: Phase, table: AddressTable, worker: type[Worker] | None = Worker
     ) -> None:
         self.table = table
         self.programs = [entry.step.programs[phase] for entry in table.entries]

@@ -13,8 +13,8 @@ from wolfling.engine.cpu.worker import Worker
 from wolfling.engine.entry import Entry, StepTensors
 from wolfling.engine.in_torch.rows import RowsBucket, factor_on_gradient
 from wolfling.jit.values import I64, Value, minimum
-from wolfling.methods import stages
-from wolfling.methods.base import Stage
+from wolfling.methods import phases
+from wolfling.methods.base import Phase
 
 _ROWS_AHEAD = 8  # No hardware prefetcher can foresee the next row.
 _MOST_PREFETCHED = 128  # Further along a row, it can.
@@ -60,9 +60,9 @@ class FusedRowsBucket(RowsBucket):
         (entry,) = entries
         *_, self.form, buffers = key
         self.table = AddressTable(entries, buffers)
-        self.launch = Launch(stages.update, self.table, RowsWorker)
+        self.launch = Launch(phases.update, self.table, RowsWorker)
         self.launch.frame.args.row_width = entry.count // len(entry.param)
-        self.is_linear = factor_on_gradient(entry.step.programs[stages.update]) is not None
+        self.is_linear = factor_on_gradient(entry.step.programs[phases.update]) is not None
 
     @staticmethod
     def takes(entry: Entry, tensors: StepTensors) -> bool:
@@ -87,9 +87,9 @@ class FusedRowsBucket(RowsBucket):
         return self.table.bind(_without_sparse(tensors))
 
     def run(
-        self, phase: Stage, tensors: StepTensors, among: Mask | None, arguments: Arguments
+        self, phase: Phase, tensors: StepTensors, among: Mask | None, arguments: Arguments
     ) -> Outputs:
-        if phase is not stages.update:
+        if phase is not phases.update:
             return super().run(phase, tensors, among, arguments)
         if (grad := tensors.grads[self.entries[0].position]) is None:
             return {}

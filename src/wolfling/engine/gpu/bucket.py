@@ -20,7 +20,7 @@ from wolfling.engine.entry import Entry, StepTensors
 from wolfling.engine.gpu.source import write_source
 from wolfling.engine.in_torch.batched import BatchedBucket
 from wolfling.engine.layout import Layout
-from wolfling.methods.base import Stage
+from wolfling.methods.base import Phase
 
 # The hash behind the rounding noise overflows on purpose.
 OPTIONS = {"num_warps": 8, "enable_fp_fusion": True, "sanitize_overflow": False}
@@ -35,7 +35,7 @@ class TritonBucket(AddressedBucket):
         super().__init__(entries, key)
         self.device = entries[0].param.device
         self.owners = self.upload(np.arange(len(entries), dtype=np.int64).repeat(self.table.chunks))
-        self.prologues: dict[Stage, Launch] = {}
+        self.prologues: dict[Phase, Launch] = {}
         self.in_torch = BatchedBucket(entries, key)
 
     @staticmethod
@@ -49,7 +49,7 @@ class TritonBucket(AddressedBucket):
         )
 
     def run(
-        self, phase: Stage, tensors: StepTensors, among: Mask | None, arguments: Arguments
+        self, phase: Phase, tensors: StepTensors, among: Mask | None, arguments: Arguments
     ) -> Outputs:
         if self.entries[0].step.programs[phase].has_barriers:
             return self.in_torch.run(phase, tensors, among, arguments)

@@ -10,7 +10,7 @@ from wolfling.engine.entry import Entry, StepTensors
 from wolfling.engine.in_torch import flat, foreach
 from wolfling.engine.in_torch.eager import EagerBucket
 from wolfling.engine.in_torch.scalars import Scalars
-from wolfling.methods.base import Stage
+from wolfling.methods.base import Phase
 
 _CPU_BATCH, _DEVICE_BATCH = 1 << 18, 1 << 24
 """The weights in a batch. Its temporaries should fit a CPU's cache, or little of a GPU's memory."""
@@ -26,7 +26,7 @@ class BatchedBucket(EagerBucket):
         return entry.step.is_separable and is_plain(entry, tensors)
 
     def run(
-        self, phase: Stage, tensors: StepTensors, among: Mask | None, arguments: Arguments
+        self, phase: Phase, tensors: StepTensors, among: Mask | None, arguments: Arguments
     ) -> Outputs:
         program = self.entries[0].step.programs[phase]
         if not flat.takes(program):

@@ -14,7 +14,7 @@ from wolfling.engine.entry import Entry, StepTensors
 from wolfling.engine.formats import working_dtype
 from wolfling.engine.in_torch.scalars import leaf_number
 from wolfling.engine.program import Program
-from wolfling.methods.base import Stage
+from wolfling.methods.base import Phase
 from wolfling.ops import table
 from wolfling.ops.graph import Node
 from wolfling.ops.table import BOOL, INT, REAL, Barrier, Leaf, Part, Primitive
@@ -30,7 +30,7 @@ class EagerBucket(Bucket):
         return True
 
     def run(
-        self, phase: Stage, tensors: StepTensors, among: Mask | None, arguments: Arguments
+        self, phase: Phase, tensors: StepTensors, among: Mask | None, arguments: Arguments
     ) -> Outputs:
         places = self.chosen(tensors, among)
         results = [self.run_one(self.entries[i], phase, tensors, arguments) for i in places]
@@ -47,7 +47,7 @@ class EagerBucket(Bucket):
         return outputs
 
     def run_one(
-        self, entry: Entry, phase: Stage, tensors: StepTensors, arguments: Arguments
+        self, entry: Entry, phase: Phase, tensors: StepTensors, arguments: Arguments
     ) -> dict:
         """Run a phase on one tensor, and return its outputs. Nothing is stored until the end."""
         program, state = entry.step.programs[phase], entry.local_state(tensors)

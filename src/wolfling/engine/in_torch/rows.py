@@ -12,8 +12,8 @@ from wolfling.engine.in_torch import foreach
 from wolfling.engine.in_torch.eager import EagerBucket, Evaluation
 from wolfling.engine.in_torch.scalars import Scalars
 from wolfling.engine.program import Program
-from wolfling.methods import stages
-from wolfling.methods.base import Stage
+from wolfling.methods import phases
+from wolfling.methods.base import Phase
 from wolfling.ops import table
 from wolfling.ops.graph import Node
 from wolfling.ops.table import Leaf
@@ -32,11 +32,11 @@ class RowsBucket(EagerBucket):
             and grad.dtype == step.dtype
             and is_plain_memory(entry.param)
             and not (step.codes or entry.steps_idle)
-            and _ignores_zeros(step.programs[stages.update])
+            and _ignores_zeros(step.programs[phases.update])
         )
 
     def run_one(
-        self, entry: Entry, phase: Stage, tensors: StepTensors, arguments: Arguments
+        self, entry: Entry, phase: Phase, tensors: StepTensors, arguments: Arguments
     ) -> dict:
         program, grad = entry.step.programs[phase], tensors.grads[entry.position]
         if (factor := factor_on_gradient(program)) is not None:  # Rows may repeat here.

@@ -10,7 +10,7 @@ from wolfling.engine.bucket import Arguments
 from wolfling.engine.entry import Entry
 from wolfling.engine.program import Program
 from wolfling.engine.stored import Stored
-from wolfling.methods.base import Stage
+from wolfling.methods.base import Phase
 from wolfling.ops.graph import Node
 from wolfling.ops.table import BOOL, INT, REAL, Leaf, Primitive
 
@@ -33,7 +33,7 @@ class Scalars:
     """Works each value out when it is first asked for: one number if all tensors share it."""
 
     def __init__(
-        self, phase: Stage, entries: list[Entry], states: list[Stored], arguments: Arguments
+        self, phase: Phase, entries: list[Entry], states: list[Stored], arguments: Arguments
     ) -> None:
         self.phase, self.entries, self.states, self.arguments = phase, entries, states, arguments
         self.program: Program = entries[0].step.programs[phase]
