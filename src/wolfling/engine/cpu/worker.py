@@ -16,7 +16,7 @@ from wolfling.jit.function import Function
 from wolfling.jit.values import F32, F64, I64, POINTER, Value, ceil_div, maximum, minimum, vector
 from wolfling.ops.graph import Extent, Node, in_order
 from wolfling.ops.rendering import Renderer
-from wolfling.ops.table import Barrier, Leaf
+from wolfling.ops.table import MUL, Barrier, Leaf
 
 _AHEAD = 2 * BLOCK  # Hardware prefetchers stop at each page, and idle while a block is encoded.
 
@@ -32,6 +32,7 @@ class Worker:
 
     def __init__(self, module: ir.Module, layout: Layout, number: int) -> None:
         self.f = f = Function(module, f"work{number}", I64, I64, POINTER)
+        f.llvm.attributes.alignstack = 64  # A vector spilled across two cache lines is slow.
         self.layout, self.body = layout, layout.bodies[number]
         # Every other pass starts where the last one ended, on what is still in the cache.
         self.goes_backwards = number % 2 == 1
@@ -191,6 +192,9 @@ class Worker:
                 return self.evaluate(self.body.decoded[node], Extent.FIELD, known, fetch)
             if node.op is Leaf.INDEX:
                 return f.lane_numbers(LANES) + index
+            if node.op is MUL and [arg.op for arg in node.args] == [Leaf.INDEX, Leaf.CONSTANT]:
+                factor = node.args[1].data  # As in the rounding noise. One scalar product will do.
+                return f.lane_numbers(LANES) * factor + index * factor
             if node.op is not Leaf.LOAD:
                 return None
             address, element = self.addresses[node.data], self.tables.element(node.data)
