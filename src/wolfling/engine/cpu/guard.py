@@ -27,7 +27,7 @@ from wolfling.engine.bucket import Mask
 from wolfling.engine.cpu.tables import load_fields
 from wolfling.engine.entry import Entry, StepTensors
 from wolfling.engine.layout import HEADER, Buffers
-from wolfling.jit import compiler
+from wolfling.jit import compiler, switches, threads
 from wolfling.jit.function import Function
 from wolfling.jit.values import I1, I8, I32, I64, POINTER, VOID, Operand, Value, where
 
@@ -64,13 +64,15 @@ def available() -> bool:
     try:
         _compile()
     except (AttributeError, LookupError) as error:
-        warnings.warn(
-            f"wolfling checks each tensor in Python, which slows the steps of small tensors, as "
-            f"this build of torch is not as it expects ({error}). Set WOLFLING_DISABLE=internals "
-            "to silence this warning.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+        # Without torch's library there is no thread pool either, and that warning has said so.
+        if threads.have_pool() or "threads" in switches.disabled():
+            warnings.warn(
+                "wolfling checks each tensor in Python, which slows the steps of small tensors, as "
+                f"this build of torch is not as it expects ({error}). Set "
+                "WOLFLING_DISABLE=internals to silence this warning.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         return False
     return True
 
