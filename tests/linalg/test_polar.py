@@ -2,12 +2,13 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import noise, parameters
 
 import wolfling as wf
-from wolfling.linalg import NewtonSchulz, optimal_steps, orthogonalize, polar, products
+from wolfling.kernels.sequences import running
+from wolfling.linalg import NewtonSchulz, in_kernel, in_torch, optimal_steps, orthogonalize
 
 JORDAN = (3.4445, -4.7750, 2.0315)
 SPECTRA = {
@@ -20,6 +21,12 @@ SPECTRA = {
 every_spectrum = pytest.mark.parametrize("spectrum", SPECTRA)
 # Direct steps, steps on the Gram matrix from either side, and products in strips.
 every_path = pytest.mark.parametrize("shape", [(70, 80), (24, 300), (90, 20), (260, 400)])
+
+
+@pytest.fixture(autouse=True, params=["kernel", "torch"])
+def every_backend(request, monkeypatch):
+    if request.param == "torch":
+        monkeypatch.setattr(in_kernel, "takes", lambda tensor: False)
 
 
 def with_spectrum(shape, spectrum, seed=0):
@@ -59,9 +66,9 @@ def test_many_steps_on_the_gram_matrix_do_not_diverge(spectrum):
 
 
 def test_tensors_that_share_calls_get_their_own_results(monkeypatch):
-    monkeypatch.setattr(polar, "BATCH_ENTRIES", 200)
-    shapes = [(8, 30), (70, 80), (30, 8), (8, 2, 3, 3), (80, 70), (8, 8), (1, 5)]
-    tensors = [10.0 ** (3 * i - 9) * noise(shape, i) for i, shape in enumerate(shapes)]
+    monkeypatch.setattr(in_torch, "BATCH_ENTRIES", 500)
+    shapes = [(8, 30), (70, 80), (30, 8), (8, 2, 3, 3), (80, 70), (8, 8), (1, 5), (8, 30)]
+    tensors = [10.0 ** (2 * i - 9) * noise(shape, i) for i, shape in enumerate(shapes)]
     tensors += [tensors[3].contiguous(memory_format=torch.channels_last), tensors[0].T]
     steps = (JORDAN,) * 5
     zero, *results = orthogonalize([torch.zeros(8, 9), *tensors], NewtonSchulz(steps))
@@ -69,6 +76,36 @@ def test_tensors_that_share_calls_get_their_own_results(monkeypatch):
     for tensor, result in zip(tensors, results, strict=True):
         assert error(result, exact(tensor.flatten(1), steps).view(tensor.shape)) < 1e-4
     assert results[-2].stride() == tensors[-2].stride()
+
+
+@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(shapes=st.lists(st.tuples(st.integers(1, 150), st.integers(1, 150)), min_size=1, max_size=4))
+def test_any_shapes_give_the_same_bits_on_any_number_of_threads(shapes, monkeypatch):
+    monkeypatch.setattr(running, "_WORTH_A_THREAD", 0)
+    monkeypatch.setattr(running, "_WORTH_SPLITTING", 0)
+    steps, results = (JORDAN,) * 5, []
+    # NaN all around each matrix shows a read outside it.
+    memories = [torch.full((rows * columns + 64,), torch.nan) for rows, columns in shapes]
+    matrices = [
+        m[32:-32].view(s).copy_(noise(s, 0)) for m, s in zip(memories, shapes, strict=True)
+    ]
+    for threads in (3, 1) if in_kernel.takes(matrices[0]) else (1, 1):
+        torch.set_num_threads(threads)
+        results.append(orthogonalize(matrices, NewtonSchulz(steps)))
+    for matrix, first, second in zip(matrices, *results, strict=True):
+        assert first.equal(second)
+        assert error(first, exact(matrix, steps)) < 1e-3
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_transposed_kernel_has_a_row_for_each_output(groups):
+    kernel, steps = noise((6, 4, 3), 0), (JORDAN,) * 5
+    (result,) = orthogonalize([kernel], NewtonSchulz(steps), transposed_groups=groups)
+
+    def rows_of(x):
+        return torch.stack([part[:, out].flatten() for part in x.chunk(groups) for out in range(4)])
+
+    assert error(rows_of(result), exact(rows_of(kernel), steps)) < 1e-4
 
 
 @pytest.mark.parametrize(("rows", "sizes"), [(12, [4, 4, 4]), (11, [4, 4, 3]), (4, [4])])
@@ -81,9 +118,9 @@ def test_each_block_of_rows_has_its_own_factor(rows, sizes, columns):
 
 @every_spectrum
 def test_bfloat16_never_meets_steps_on_the_gram_matrix(spectrum, monkeypatch):
-    monkeypatch.setattr(products, "cpu_has_bfloat16", lambda: True)
-    monkeypatch.setattr(polar, "SMALL_SIDE", 16)
-    matrix = with_spectrum((24, 72), spectrum)
+    monkeypatch.setattr(in_torch, "cpu_has_bfloat16", lambda: True)
+    monkeypatch.setattr(in_torch, "BFLOAT16_SIDE", 16)
+    matrix = with_spectrum((24, 70), spectrum)
     rough = polar_factor(matrix, NewtonSchulz((JORDAN,) * 5, rough=True))
     assert rough.equal(rough.bfloat16().float())
     assert torch.linalg.matrix_norm(rough, 2) < 1.25
@@ -123,7 +160,7 @@ def test_the_oracle_has_its_stated_accuracy(shape, spectrum):
     assert (u.T @ vertex @ vt.T).diagonal()[values >= 0.01 * values.norm()].min() > 0.985
 
 
-@settings(max_examples=40, derandomize=True, deadline=None)
+@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     shape=st.tuples(st.integers(1, 40), st.integers(1, 2000)),
     offset=st.sampled_from([0, 1]),

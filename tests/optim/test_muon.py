@@ -46,8 +46,7 @@ def relative_error(result, expected, start):
 @backends
 @pytest.mark.parametrize("shape", [(12, 40), (40, 12), (6, 4, 3, 3), (1, 9), (70, 72)])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float64, 1e-10)])
-def test_it_follows_its_formula(shape, dtype, tolerance, backend, monkeypatch):
-    monkeypatch.setattr(wf.linalg.products, "cpu_has_bfloat16", lambda: False)
+def test_it_follows_its_formula(shape, dtype, tolerance, backend):
     x, *grads = (noise(shape, seed, dtype) for seed in range(6))
     expected = transcription(x, grads, 0.02, 0.05, 0.85, "match_rms_adamw")
     assert relative_error(stepped(wf.Muon, x, grads, backend=backend), expected, x) < tolerance

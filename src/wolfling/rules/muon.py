@@ -69,6 +69,10 @@ def muon(g: Value, s: State, o: Options) -> Move:
     u = lerp(g, m, o.momentum) if o.nesterov else m
     method = NewtonSchulz((o.ns_coefficients,) * o.ns_steps, max(o.eps, NEGLIGIBLE), rough=True)
     polar = partial(
-        orthogonalize, method=method, block_rows=o.block_rows, gain=GAINS[o.adjust_lr_fn]
+        orthogonalize,
+        method=method,
+        block_rows=o.block_rows,
+        gain=GAINS[o.adjust_lr_fn],
+        transposed_groups=vars(o).get("transposed_groups", 0),  # Only some tensors have it.
     )
     return Move(-o.lr * call_torch(polar, where(abs(u) < NEGLIGIBLE, 0.0, u), batched=True))
