@@ -1,7 +1,7 @@
 """One parameter's part in a plan, and the checks on it."""
 
 from array import array
-from collections.abc import Hashable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Hashable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -42,15 +42,10 @@ class Settings:
     spec: StepSpec
     values: "array[float]"
     backend: str = "auto"
-    exempt: Iterable[int] = ()
-    has_budget: bool = False
     methods: Mapping[int, Method] = field(default_factory=dict)
     tensor_constants: Mapping[Tensor, tuple[tuple[str, Hashable], ...]] = field(
         default_factory=dict
     )
-
-    def __post_init__(self) -> None:
-        self.methods = {**dict.fromkeys(self.exempt, Method()), **self.methods}
 
     @property
     def moves(self) -> bool:
@@ -81,9 +76,6 @@ class StepTensors:
     grads: list[Any]
     states: list[Any]
     held: list[Any] = field(default_factory=list)
-
-
-Tensors = StepTensors
 
 
 class Entry:
@@ -124,8 +116,6 @@ class Entry:
     def unsharded(self) -> Tensor:
         """The parameter's values, as reals."""
         return strides.real(self.param.detach())
-
-    whole = unsharded
 
     @property
     def weight(self) -> Tensor:

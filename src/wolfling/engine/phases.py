@@ -1,17 +1,18 @@
 """A step from start to finish. Each phase ends on every tensor before the next begins.
 
-measure   each gradient's norm, where something depends on it
-combine   those norms over groups and shards, and refuse the step if one is not finite
-update    fit new tensors to their method, then apply each rule's move
-select    one threshold for each sparsity budget
-write     the sparse weights, and the averages that the update left out
+    measure   each gradient's norm, where something depends on it
+    combine   those norms over groups and shards, and refuse the step if one is not finite
+    start     the tensors that are new to their method, or whose weights were reloaded
+    update    apply each rule's move
+    finish    whatever each coordinator does after that, and the averages that are left
+
+Most steps are the update alone.
 """
 
 import math
-from collections.abc import Callable, MutableMapping, Sequence
-from functools import reduce
+from collections.abc import Callable, Sequence
 from itertools import compress
-from operator import attrgetter, or_
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,22 +21,30 @@ from torch import Tensor
 
 from wolfling.engine import shards, stored
 from wolfling.engine.bucket import Arguments, Mask
-from wolfling.engine.budget import Budget
-from wolfling.engine.entry import Entry, RefusedError, Tensors
+from wolfling.engine.coordinator import Coordinator
+from wolfling.engine.entry import Entry, RefusedError, States, StepTensors
 from wolfling.engine.plan import Plan
-from wolfling.methods import stages
+from wolfling.engine.reloads import ReloadWatch
+from wolfling.methods import average, phases
 from wolfling.rules.state import COUNTER
 
 _MOVES = attrgetter("moves")
 
+# How much a tensor must change between two steps, as a share of its norm, to count as reloaded.
+_RESTARTS_METHODS = 0.02
+_RESTARTS_AVERAGES = 0.25  # An average soon forgets a small detour, and a restart has a price.
+
 
 class _Roles(NamedTuple):
-    """Which positions take part in what. They seldom change from one step to the next."""
+    """Which positions take part in what. They seldom change from one step to the next.
+
+    A mask that would be empty is None.
+    """
 
     moves: Mask  # The rate is not 0.
     measured: Mask | None
-    updated: Mask | None  # Here None means all that have a gradient, and elsewhere none.
-    resting: Mask | None
+    updated: Mask | None  # Here None means all that have a gradient.
+    only_advanced: Mask | None  # They have a gradient, and a rate of 0.
     written: Mask
     only_averaged: Mask | None
     changed: list[Tensor]
@@ -45,128 +54,164 @@ class Stepper:
     """Takes the steps of some groups.
 
     Attributes:
-        grad_norm: The norm that the last step clipped by, if it did.
+        grad_norm: The norm that the last step clipped by, if any group clips.
     """
 
     def __init__(self) -> None:
         self.plan = Plan()
+        self.watch = ReloadWatch()
         self.grad_norm: float | None = None
-        self._version = -1
+        self._surveyed: tuple[int, bool] | None = None
         self._facts: tuple[Any, ...] = ()  # What `_roles` follows from.
 
-    def step(self, state: MutableMapping[Tensor, Any], budgets: Sequence[Budget] = ()) -> None:
+    def step(self, states: States, coordinators: Sequence[Coordinator] = ()) -> None:
         """Step the plan's parameters, or raise an error with every weight as it was."""
-        plan = self.plan
-        tensors = plan.bind(state)
-        if self._version != plan.version:
-            self._survey()
+        plan, watch = self.plan, self.watch
+        tensors = plan.bind(states)
+        if self._surveyed != (plan.version, bool(coordinators)):
+            self._survey(bool(coordinators))
         if self._is_on_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 "a step cannot be captured in a CUDA graph, as its counts and rates live on the "
                 "CPU: call step() after each replay, or use torch.optim with capturable=True"
             )
-        if self._is_simple and not plan.unfitted and all(map(_MOVES, plan.groups)):
-            plan.run(stages.update, tensors)
+        change = watch.change(plan, tensors) if watch.watched else 0.0
+        if self._is_simple and not (plan.unfitted or change) and all(map(_MOVES, plan.groups)):
+            plan.run(phases.update, tensors)
             written = zip(tensors.params, tensors.grads, strict=True)
             torch.autograd.graph.increment_version([p for p, grad in written if grad is not None])
         else:
-            self._step_in_phases(tensors, budgets)
+            self._step_in_phases(tensors, coordinators, change)
+        if watch.watched:
+            watch.take_samples(tensors)
 
-    def _survey(self) -> None:
+    def _survey(self, has_coordinators: bool) -> None:
         """Work out, for each position, which phases it takes part in."""
         plan = self.plan
 
         def mask(holds: Callable[[Entry], bool]) -> Mask:
-            marks = np.zeros(len(plan.params), np.bool_)
+            marked = np.zeros(len(plan.params), np.bool_)
             for bucket in plan.buckets.values():  # Its entries have the same programs.
-                marks[bucket.positions] = holds(bucket.entries[0])
-            return marks
+                marked[bucket.positions] = holds(bucket.entries[0])
+            return marked
 
-        has_budget = any(group.has_budget for group in plan.groups)
+        clips = any(group.spec.clips for group in plan.groups)
         clipped = mask(lambda entry: entry.step.spec.clips)
-        self._averaged = averaged = mask(lambda entry: entry.step.spec.averages)
-        self._measured = clipped | mask(lambda entry: has_budget or not entry.step.is_separable)
-        self._clipped, self._facts = clipped.astype(np.float64) if clipped.any() else None, ()
-        self._is_simple = not (has_budget or self._measured.any() or averaged.any())
+        self._clipped = clipped.astype(np.float64) if clips else None
+        self._averaged = mask(lambda entry: entry.step.spec.averages)
+        self._measured = clipped | mask(lambda e: has_coordinators or not e.step.is_separable)
+        self._is_simple = not (clips or has_coordinators or (self._measured | self._averaged).any())
         self._is_on_cuda = any(b.entries[0].param.is_cuda for b in plan.buckets.values())
-        self._version = plan.version
+        self.watch.choose(plan, has_coordinators)
+        self.grad_norm, self._facts, self._surveyed = None, (), (plan.version, has_coordinators)
 
-    def _step_in_phases(self, tensors: Tensors, budgets: Sequence[Budget]) -> None:
-        plan, members = self.plan, [budget.members(self.plan) for budget in budgets]
-        has_grad = [grad is not None for grad in tensors.grads]
-        facts = has_grad, list(map(_MOVES, plan.groups)), [one.tobytes() for one in members]
-        if facts != self._facts:
-            self._facts, self._roles = facts, self._assign_roles(facts[0], facts[1], members)
-        roles = self._roles
+    def _step_in_phases(
+        self, tensors: StepTensors, coordinators: Sequence[Coordinator], change: float
+    ) -> None:
+        plan = self.plan
+        members = [coordinator.members(plan) for coordinator in coordinators]
+        roles = self._roles_for(tensors, members)
 
-        arguments = {} if roles.measured is None else self._measure(tensors, roles.measured)
-        if plan.unfitted:
-            self._fit([entry for p, entry in plan.unfitted.items() if roles.written[p]], tensors)
-        plan.run(stages.update, tensors, roles.updated, arguments)
-        if roles.resting is not None:
-            plan.run(stages.advance_state, tensors, roles.resting, arguments)
-        for budget, among in zip(budgets, members, strict=True):
-            budget.enforce(plan, tensors, among, roles.moves)
+        arguments = self._measure(tensors, roles.measured, coordinators)
+        if plan.unfitted or change:
+            self._start(tensors, roles.written, change)
+        for coordinator in coordinators:
+            coordinator.before_update(plan, tensors, is_reloaded=change > _RESTARTS_METHODS)
+
+        plan.run(phases.update, tensors, roles.updated, arguments)
+        if roles.only_advanced is not None:
+            plan.run(phases.advance_state, tensors, roles.only_advanced, arguments)
+
+        for coordinator, own in zip(coordinators, members, strict=True):
+            coordinator.after_update(plan, tensors, own, roles.moves)
         if roles.only_averaged is not None:
-            plan.run(stages.advance_average, tensors, roles.only_averaged)
+            plan.run(phases.advance_average, tensors, roles.only_averaged)
         torch.autograd.graph.increment_version(roles.changed)
 
-    def _assign_roles(self, grads: list[bool], rates: list[bool], members: list[Mask]) -> _Roles:
-        def unless_empty(mask: Mask) -> Mask | None:
-            return mask if mask.any() else None
+    def _roles_for(self, tensors: StepTensors, members: list[Mask]) -> _Roles:
+        grads = [grad is not None for grad in tensors.grads]
+        rates = list(map(_MOVES, self.plan.groups))
+        if (facts := (grads, rates, [own.tobytes() for own in members])) == self._facts:
+            return self._roles
 
-        has_grad, moves = (
-            np.array(grads, np.bool_),
-            np.array(rates, np.bool_).repeat(self.plan.sizes),
-        )
-        written, resting = reduce(or_, members, has_grad) & moves, unless_empty(has_grad & ~moves)
-        return _Roles(
+        has_grad = np.array(grads, np.bool_)
+        moves = np.array(rates, np.bool_).repeat(self.plan.sizes)
+        written = np.logical_or.reduce([has_grad, *members]) & moves
+        only_advanced = _unless_empty(has_grad & ~moves)
+        self._roles: _Roles = _Roles(
             moves=moves,
-            measured=unless_empty(self._measured & has_grad),
-            updated=None if resting is None else has_grad & moves,
-            resting=resting,
+            measured=_unless_empty(self._measured & has_grad),
+            updated=None if only_advanced is None else has_grad & moves,
+            only_advanced=only_advanced,
             written=written,
-            only_averaged=unless_empty(self._averaged & moves & ~written),
+            only_averaged=_unless_empty(self._averaged & moves & ~written),
             changed=list(compress(self.plan.params, written | has_grad)),
         )
+        self._facts = facts
+        return self._roles
 
-    def _measure(self, tensors: Tensors, measured: Mask) -> Arguments:
+    def _measure(
+        self, tensors: StepTensors, measured: Mask | None, coordinators: Sequence[Coordinator]
+    ) -> Arguments:
+        """Refuse a gradient that would spoil other weights, and return what the update needs."""
         plan = self.plan
-        answers = plan.run(stages.measure_gradient, tensors, measured)
-        squares = plan.add_over_shards(answers["squares"])
+        if measured is None:
+            squares = np.zeros(len(plan.params))
+        else:
+            outputs = plan.run(phases.measure_gradient, tensors, measured)
+            squares = plan.add_over_shards(outputs["squares"])
         if not math.isfinite(sum(squares.tolist())):
-            position = int(np.isfinite(squares).argmin())
-            settings = plan.entries[position].settings
-            spreader = "max_grad_norm" if settings.spec.clips else settings.spec.method.name
-            spreader = spreader or ("Sparsity" if settings.has_budget else "the step")
+            entry = plan.entries[int(np.isfinite(squares).argmin())]
+            feature = coordinators[0].name if coordinators else entry.step.spec.method.name
+            feature = "max_grad_norm" if entry.step.spec.clips else feature or "the step"
             raise RefusedError(
-                tensors.params[position],
+                entry.param,
                 "its gradient holds NaN, infinity or values too large to square, which "
-                f"{spreader} would spread to other weights",
+                f"{feature} would spread to other weights",
             )
         if self._clipped is None:
             return {}
         self.grad_norm = math.sqrt(squares @ self._clipped)
         return {"grad_norm": self.grad_norm}
 
-    def _fit(self, entries: list[Entry], tensors: Tensors) -> None:
-        if not entries:
-            return
-        for entry in entries:
-            if not torch.stack(shards.gather(entry.whole).aminmax()).isfinite().all():
+    def _start(self, tensors: StepTensors, written: Mask, change: float) -> None:
+        """Fit the tensors that are new to their method, and restart those that were reloaded."""
+        plan = self.plan
+        with_state = [entry for p, entry in plan.entries.items() if tensors.states[p]]
+        starting = [entry for position, entry in plan.unfitted.items() if written[position]]
+        if change > _RESTARTS_METHODS:
+            fitted = (entry for entry in with_state if entry.position not in plan.unfitted)
+            starting += [entry for entry in fitted if entry.step.spec.method.remembers_weights]
+        for entry in starting:
+            if not torch.stack(shards.gather(entry.unsharded).aminmax()).isfinite().all():
                 raise RefusedError(entry.param, "its weights hold NaN or infinity")
-        for entry in entries:
-            step, state = entry.step, tensors.states[entry.position]
-            before, local = shards.gather(entry.whole), entry.local_state(tensors)
-            after, values = step.spec.method.fit(before, state)
-            seed = float(state.get(COUNTER, 0))
-            if after is not before:
-                part = shards.part_of(after, entry.whole)
-                stored.write(local, "weight", part, step.formats.get("weight"), seed)
-            for name in values.keys() & step.slots.keys():
-                local[name].fill_(values[name])  # Only 0 has the same bits in every format.
-            for name in values.keys() & step.codes:
-                stored.pair(state, name)
-            state.update({name: values[name] for name in step.spec.method.marks})
-            del self.plan.unfitted[entry.position]
-        self.plan.rebind(entries, tensors)
+
+        for entry in starting:
+            _start_method(entry, tensors, is_new=entry.position in plan.unfitted)
+            plan.unfitted.pop(entry.position, None)
+        if starting:
+            plan.rebind(starting, tensors)
+        if change > _RESTARTS_AVERAGES:
+            for entry in with_state:
+                if entry.step.spec.averages:
+                    average.restart(entry.local_state(tensors), shards.local(entry.param))
+
+
+def _start_method(entry: Entry, tensors: StepTensors, is_new: bool) -> None:
+    """Store the weights and state that a tensor's method starts from."""
+    step, method = entry.step, entry.step.spec.method
+    state, local = tensors.states[entry.position], entry.local_state(tensors)
+    before = shards.gather(entry.unsharded)
+    after, values = (method.fit if is_new else method.restart)(before, state)
+    if after is not before:
+        part, seed = shards.part_of(after, entry.unsharded), float(state.get(COUNTER, 0))
+        stored.write(local, "weight", part, step.formats.get("weight"), seed)
+    for name in values.keys() & step.slots.keys():
+        local[name].fill_(values[name])  # Only 0 has the same bits in every format.
+    for name in values.keys() & step.codes:
+        stored.pair(state, name)
+    state.update({name: values[name] for name in method.metadata if name in values})
+
+
+def _unless_empty(mask: Mask) -> Mask | None:
+    return mask if mask.any() else None

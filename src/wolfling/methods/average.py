@@ -1,6 +1,9 @@
 """The moving average of the weights."""
 
+from collections.abc import Mapping
+
 import torch
+from torch import Tensor
 
 from wolfling.ops import lerp
 from wolfling.rules.base import SCALAR, Options, Slot, State
@@ -17,3 +20,9 @@ def follow_weights(s: State, o: Options) -> None:
     if o.ema is not None:
         s["average_mass"] = mass = lerp(s["average_mass"], 1.0, 1 - o.ema)
         s["average"] = lerp(s["average"], s["weight"], (1 - o.ema) / mass)
+
+
+def restart(state: Mapping[str, Tensor], weight: Tensor) -> None:
+    """Forget the weights that came before these."""
+    state["average"].copy_(weight)
+    state["average_mass"].zero_()

@@ -12,7 +12,6 @@ from wolfling.rules.base import Move, Options, Slot, State
 
 Phase: TypeAlias = Callable[[Any, State, Options], dict[str, Value] | None]
 """One phase's work on one tensor, given its `StepSpec`. It may output some sums or a list."""
-Stage = Phase
 
 Start: TypeAlias = tuple[Tensor, dict[str, float]]
 """The unsharded weights that a tensor starts from, and what to fill its slots and metadata with."""
@@ -55,10 +54,6 @@ class Method:
         return ()
 
     @property
-    def stages(self) -> tuple[Phase, ...]:
-        return self.later_phases
-
-    @property
     def remembers_weights(self) -> bool:
         """Whether its state is right only for the weights that the last step left."""
         return False
@@ -70,6 +65,10 @@ class Method:
 
     def covers(self, weight: Tensor) -> bool:
         return True
+
+    def for_tensor(self, weight: Tensor) -> "Method":
+        """Return the method that a tensor takes: this one, if it covers the tensor."""
+        return self if self.covers(weight) else self.fallback.for_tensor(weight)
 
     # Its part in the update, which is traced
 

@@ -51,15 +51,13 @@ class StepSpec:
         return replace(self, method=FREE)
 
     @cached_property
-    def _fallback(self) -> Self:
-        return replace(self, method=self.method.fallback)
-
-    @cached_property
     def _for_vectors(self) -> Self:
         return replace(self, rule=self.rule.for_vectors) if self.rule.for_vectors else self
 
     def for_tensor(self, weight: Tensor) -> Self:
         """Return this spec with the rule for `weight`, and a method that covers it."""
-        if not self.method.covers(weight):
-            return self._fallback.for_tensor(weight)
-        return self if weight.ndim > 1 else self._for_vectors
+        spec = self if weight.ndim > 1 else self._for_vectors
+        method = self.method.for_tensor(weight)
+        if method is self.method:
+            return spec
+        return spec.free if method is FREE else replace(spec, method=method)

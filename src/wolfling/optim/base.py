@@ -23,7 +23,7 @@ from wolfling.optim.options import COMMON, SHARED_DEFAULTS, Group
 from wolfling.ranges import NON_NEGATIVE
 from wolfling.rules.base import Rule
 from wolfling.rules.options import Option
-from wolfling.sparsity.budgets import Budgets
+from wolfling.sparsity.coordinators import Coordinators
 
 _PARAMS = itemgetter("params")
 
@@ -46,8 +46,9 @@ class Optimizer(torch.optim.Optimizer):
 
     rule: ClassVar[Rule]
     torch_options: ClassVar[Mapping[str, Option]] = {}
-    _early_step: Callable[[], None] | None = None  # What is left of `step` in `step_in_backward`.
-    grad_norm: float | None  # No default here, which a wrapper's subclass would read instead.
+    # These have no default here, which Lightning's wrapper would read instead of the instance's.
+    grad_norm: float | None
+    _early_step: Callable[[], None] | None  # What is left of `step` in `step_in_backward`.
     _is_building = False
 
     def __init_subclass__(cls) -> None:
@@ -66,7 +67,7 @@ class Optimizer(torch.optim.Optimizer):
         options.serialise(defaults)
         self._groups = Groups(type(self))
         self._groups.checks += wrappers.checks_for_builder()
-        self._swap = averaging.Swap()
+        self._swap, self._early_step = averaging.Swap(), None
         if (model := lookup.given_model(params)) is not None:
             self._groups.model = weakref.ref(model)
         if isinstance(params, nn.Module) and not isinstance(params, nn.ParameterList):
@@ -130,31 +131,39 @@ class Optimizer(torch.optim.Optimizer):
         """Step every group, or else one parameter of the group with some index."""
         if self._swap.is_active:
             raise RuntimeError("the model holds the averaged weights: leave averaged() to step")
-        groups, known, recording = self.param_groups, self._groups, torch.is_grad_enabled()
+        recording = torch.is_grad_enabled()
         set_grad_enabled(False)
         try:
             with without_autocast():
                 if early:
-                    stepper, lists = self._early_steppers[early[1]], [[early[1]]]
-                    settings = [known.read_one(early[0], groups, self.defaults)]
+                    self._step_one(*early)
                 else:
-                    stepper, lists = self._stepper, list(map(_PARAMS, groups))
-                    settings = known.read(groups, self.defaults)
-                if not stepper.plan.is_for(settings, lists):
-                    if not early:
-                        known.check_tensors(groups)
-                    stepper.plan.regroup(settings, lists)
-                if known.has_budgets:
-                    stepper.step(self.state, self._budgets.begin(groups, settings, self.state))
-                    self._budgets.finish(groups)
-                else:
-                    stepper.step(self.state)
-                if stepper.grad_norm is not None:
-                    self.grad_norm = stepper.grad_norm
+                    self._step_all()
         except RefusedError as error:
             raise RuntimeError(f"cannot step {self.name_of(error.param)}: {error}") from None
         finally:
             set_grad_enabled(recording)
+
+    def _step_all(self) -> None:
+        groups, stepper = self.param_groups, self._stepper
+        settings, lists = self._groups.read(groups, self.defaults), list(map(_PARAMS, groups))
+        if not stepper.plan.is_for(settings, lists):
+            self._groups.check_tensors(groups)
+            stepper.plan.regroup(settings, lists)
+        self._early_steppers.clear()  # They would take this step for a reload.
+        if self._groups.has_sparsity:
+            stepper.step(self.state, self._coordinators.for_step(groups, settings))
+        else:
+            stepper.step(self.state)
+        self.grad_norm = stepper.grad_norm
+
+    def _step_one(self, index: int, param: Tensor) -> None:
+        settings = [self._groups.read_one(index, param, self.param_groups, self.defaults)]
+        stepper = self._early_steppers[param]
+        if not stepper.plan.is_for(settings, [[param]]):
+            stepper.plan.regroup(settings, [[param]])
+        self._stepper.watch.forget()
+        stepper.step(self.state)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         # While `p.grad = None` frees the memory, another thread can still read it from `p.grad`.
@@ -229,7 +238,7 @@ class Optimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             group.update(SHARED_DEFAULTS | group)
         if "_groups" not in vars(self):
-            self._swap = averaging.Swap()
+            self._swap, self._early_step = averaging.Swap(), None
             self._groups = Groups(type(self))
             self._groups.shapes = [
                 list(map(wrappers.shape_of, group["params"])) for group in self.param_groups
@@ -270,11 +279,11 @@ class Optimizer(torch.optim.Optimizer):
             names=self._names(),
             is_drop_in=bool(self.torch_options),
             is_counterpart=self._is_counterpart,
-            spec_of=lambda group: self._groups.checked(group).settings.spec,
+            spec_of=self._groups.spec_of,
             name_of=self.name_of,
         )
 
     def _start_afresh(self) -> None:
         self._stepper, self._early_steppers = Stepper(), defaultdict[Tensor, Stepper](Stepper)
-        self._budgets = Budgets()
+        self._coordinators = Coordinators()
         self.grad_norm = None

@@ -17,7 +17,7 @@ from wolfling.methods.spec import StepSpec
 from wolfling.optim import distributed_checkpoint, saved_codes
 from wolfling.optim.options import SHARED_DEFAULTS, Group
 from wolfling.rules.state import COUNTER
-from wolfling.sparsity import config as sparsity
+from wolfling.sparsity import records as sparsity
 
 FORMAT = 2
 
@@ -148,16 +148,12 @@ def _merge_group(live: Group, saved: Any, schema: Schema) -> Group:
             f"a group of the checkpoint has {len(saved['params'])} parameters, where the "
             f"optimizer's has {len(live['params'])}"
         )
-    group = _without(live, _tag_keys(live))
-    if live["sparsity"]:
-        group[sparsity.STEP] = 0  # Which starts the ramp, if the checkpoint is of a dense run.
-    if sparsity.REMOVED in live:
-        group[sparsity.REMOVED] = ""
+    group = sparsity.without_progress(_without(live, _tag_keys(live)))
     ignored = [*_LOCAL, *_tag_keys(saved)]
     if version == 1:
         ignored += _ADDITIONS  # These were not yet options, so any such key is the user's.
     group.update(deepcopy(_without(saved, ignored)))
-    sparsity.check_progress(group)
+    sparsity.check_loaded(group)
     tag(group, schema.names[-1])
     return group
 
@@ -234,6 +230,6 @@ def _check_complete(state: stored.Stored, spec: StepSpec) -> None:
             raise ValueError(f"its state lacks {name!r}")
     if not 0 <= float(state.get(COUNTER, 0)) < float("inf"):
         raise ValueError(f"its {COUNTER!r} is {float(state[COUNTER])}, not a count")
-    for name in spec.method.marks:
+    for name in spec.method.metadata:
         if not isinstance(state.get(name, 0), int):
             raise ValueError(f"its {name!r} is not an integer")

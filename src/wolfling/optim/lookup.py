@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Iterable
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from wolfling._compat.modules import is_initialised
 from wolfling.optim.model_groups import ModelGroup
@@ -17,6 +18,14 @@ def given_model(params: object) -> nn.Module | None:
     if inspect.isgenerator(params):
         params = inspect.getgeneratorlocals(params).get("self")
     return params if isinstance(params, nn.Module) else None
+
+
+def models_of(params: Iterable[Tensor], given: nn.Module | None) -> list[nn.Module]:
+    """Return the given model, and another for any matrices of the parameters that it lacks."""
+    known = set() if given is None else set(given.parameters())
+    strays = [p for p in params if p not in known and (is_lazy(p) or p.ndim > 1)]
+    found = search_for_model(strays) if strays else None
+    return [model for model in (given, found) if model is not None]
 
 
 def search_for_model(params: Iterable[Tensor]) -> nn.Module | None:

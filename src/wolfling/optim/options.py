@@ -4,7 +4,7 @@ import difflib
 import json
 from collections.abc import Collection
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
+from typing import Any, Literal, TypeAlias, TypedDict
 
 import torch
 
@@ -13,9 +13,7 @@ from wolfling.rules.options import FLAG, Option, Static, choice
 from wolfling.rules.sensitivity import GradientSensitive
 from wolfling.sets import ConvexSet
 from wolfling.sets.registry import from_text, to_text
-
-if TYPE_CHECKING:
-    from wolfling.sparsity.config import Sparsity
+from wolfling.sparsity import Sparsity, records
 
 Group: TypeAlias = dict[str, Any]
 Rate: TypeAlias = float | torch.Tensor
@@ -30,6 +28,7 @@ class EngineOptions(TypedDict, total=False):
 
     Attributes:
         sparsity: Train the weights to a share of zeros. See [`Sparsity`][wolfling.Sparsity].
+            `"fixed"` keeps the zeros that the large matrices already have, and trains the rest.
         max_grad_norm: Clip the gradients as `clip_grad_norm_` would, by their norm over all the
             groups that set this. The gradients themselves stay as they are.
         ema: Keep a moving average of the weights with this decay, such as 0.999, for
@@ -45,7 +44,7 @@ class EngineOptions(TypedDict, total=False):
             operations, and `"eager"` the slow reference, which takes one tensor at a time.
     """
 
-    sparsity: "Sparsity | None"
+    sparsity: Sparsity | Literal["fixed"] | None
     max_grad_norm: float | None
     ema: float | None
     constraint: ConvexSet | None
@@ -87,7 +86,7 @@ COMMON: dict[str, Option] = {"lr": NON_NEGATIVE, "weight_decay": NON_NEGATIVE, "
 
 SHARED: dict[str, tuple[Any, Option]] = {
     "rule": (None, Static(lambda name, value: value)),
-    "sparsity": (None, described("Sparsity(0.9, total_steps)")),
+    "sparsity": (None, Static(records.check)),
     "max_grad_norm": (None, Range(0, ends="(]")),
     "ema": (None, Range(0, 1, "()")),
     "sensitivity": (None, described("GradientSensitive()")),

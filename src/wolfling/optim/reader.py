@@ -3,10 +3,12 @@
 import math
 from array import array
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
+from torch import Tensor
 
 from wolfling.engine.entry import Settings
 from wolfling.engine.traced_step import trace_step
@@ -18,16 +20,21 @@ from wolfling.optim.options import COMMON, SHARED, Group, factor_of
 from wolfling.ranges import Range
 from wolfling.rules.base import Rule
 from wolfling.rules.options import Option, Pair, Static
+from wolfling.sets import ConvexSet
 from wolfling.sets.registry import from_text
-from wolfling.sparsity import config as sparsity
+from wolfling.sparsity.methods import identity, methods_of
+from wolfling.sparsity.records import Models
 
 _FINITE = Range(-math.inf, ends="()")
 _SCHEDULED = {"lr": "initial_lr", "momentum": "max_momentum", "beta1": "max_momentum"}
 """The numbers that torch's schedulers write, each with a key that those leave in the group."""
 _ROUNDING = 1e-12  # How far below 0 a hand-written schedule may end.
 
+TensorConstants: TypeAlias = dict[Tensor, tuple[tuple[str, Hashable], ...]]
+"""For some parameters, options that are compiled in beside their group's."""
 
-class Reader:
+
+class GroupReader:
     """Turns one group's options into the engine's settings.
 
     Attributes:
@@ -37,7 +44,9 @@ class Reader:
 
     settings: Settings
 
-    def __init__(self, rule: Rule, extra: Mapping[str, Option]) -> None:
+    def __init__(
+        self, rule: Rule, extra: Mapping[str, Option], tensor_constants: TensorConstants
+    ) -> None:
         shared = {name: option for name, (_, option) in SHARED.items()}
         options = {**COMMON, **rule.options, **shared, **extra}
         self.rule, self.statics = rule, dict[str, Any]()
@@ -48,7 +57,9 @@ class Reader:
         self._given_statics: Any = None
         self._given_numbers: Any = None
         self._constants: Group = {}
-        self._shape: Hashable = None
+        self._tensor_constants = tensor_constants
+        self._identity: Hashable = None  # All that `settings` was made from.
+        self._alone: dict[Tensor, Settings] = {}
 
     def refresh(self, group: Group) -> bool:
         """Take up the group's numbers, unless a change calls for `read`. Tell whether it has."""
@@ -68,18 +79,29 @@ class Reader:
         self.settings.values[0] = lr if is_usual else self._rate(group)
         return True
 
-    def read(self, group: Group) -> None:
+    def read(self, group: Group, find_models: Models) -> None:
         """Check every option of a serialised group, or raise `ValueError`."""
         variables, constants = self._numbers(group)
         statics = {name: check(name, group[name]) for name, check in self._checks.items()}
-        shape = (*statics.items(), *constants.items(), sparsity.exempt(group))
-        if shape != self._shape:
-            self.settings = self._settings(statics, constants, ("lr", *variables), group)
-            self._shape, self.statics, self._constants = shape, statics, constants
+        if (now := (*statics.items(), *constants.items(), identity(group))) != self._identity:
+            constraint = statics["constraint"] and from_text(statics["constraint"])
+            methods = methods_of(group, constraint, _dense_method(statics, constraint), find_models)
+            self.settings = self._settings(statics, constants, ("lr", *variables), *methods)
+            self._identity, self.statics, self._constants, self._alone = now, statics, constants, {}
         self._store(variables, group)
         self.settings.values[0] = self._rate(group)
         given = self._get_statics(group)
         self._given_statics = given if _is_immutable(given) else None
+
+    def settings_alone(self, param: Tensor, group: Group) -> Settings:
+        """Return the settings of one parameter as a group by itself. They share their values."""
+        if not (methods := self.settings.methods):
+            return self.settings
+        if param not in self._alone:
+            index = next(i for i, other in enumerate(group["params"]) if other is param)
+            own = {0: methods[index]} if index in methods else {}
+            self._alone[param] = replace(self.settings, methods=own)
+        return self._alone[param]
 
     def _numbers(self, group: Group) -> tuple[Group, Group]:
         """Return the numbers that are variables, and those that are compiled in: 0 and None."""
@@ -106,7 +128,12 @@ class Reader:
         return lr if self.settings.spec.method == FREE else max(lr, 0.0)
 
     def _settings(
-        self, statics: Group, constants: Group, variables: tuple[str, ...], group: Group
+        self,
+        statics: Group,
+        constants: Group,
+        variables: tuple[str, ...],
+        method: Method,
+        other_methods: Mapping[int, Method],
     ) -> Settings:
         own = {name: value for name, value in statics.items() if name not in SHARED}
         spec = StepSpec(
@@ -114,23 +141,19 @@ class Reader:
             (*own.items(), *constants.items()),
             variables,
             statics["sensitivity"] and factor_of(statics["sensitivity"]),
-            _method(statics),
+            method,
             getattr(torch, statics["state_dtype"]),
         )
         trace_step(spec, torch.float32)  # This refuses what cannot be right.
-        values, exempt = array("d", [0.0] * len(variables)), frozenset(sparsity.exempt(group))
-        return Settings(spec, values, statics["backend"], exempt, bool(statics["sparsity"]))
+        values = array("d", [0.0] * len(variables))
+        return Settings(spec, values, statics["backend"], other_methods, self._tensor_constants)
 
 
-def _method(statics: Group) -> Method:
-    text = statics["constraint"]
-    constraint = text and from_text(text)
-    if statics["sparsity"] and (method := sparsity.method_of(statics["sparsity"], constraint)):
-        return method
+def _dense_method(statics: Group, constraint: ConvexSet | None) -> Method:
     if not constraint:
         return FREE
     cls = Projected if statics["method"] == "project" else FrankWolfe
-    return cls(constraint, text, statics["metric"] or constraint.metric)
+    return cls(constraint, statics["constraint"], statics["metric"] or constraint.metric)
 
 
 def _number(name: str, value: Any, allowed: Any, group: Group) -> float:

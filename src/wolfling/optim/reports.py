@@ -16,7 +16,8 @@ from wolfling.optim import wrappers
 from wolfling.optim.backward import SpentGradient
 from wolfling.optim.base import Optimizer
 from wolfling.optim.options import Group
-from wolfling.sparsity import config as sparsity
+from wolfling.sparsity import records
+from wolfling.sparsity.fixed import FixedZeros
 
 
 def state_bytes(optimizer: torch.optim.Optimizer) -> int:
@@ -49,7 +50,7 @@ class Diagnosis:
     """How one tensor stands in its set, or in its sparsity budget.
 
     Attributes:
-        name: The parameter's name, if the optimizer was given `named_parameters()`.
+        name: The parameter's name, if the optimizer was given the model or names.
         radius: The radius now in force. For a box, half its width. Under `Sparsity`, None.
         fill: The tensor's norm over the radius: near 1, the radius binds. Under `Sparsity`, the
             share of its entries that are not zero.
@@ -81,7 +82,7 @@ class Diagnosis:
 
 @torch.no_grad()
 def diagnose(optimizer: Any) -> list[Diagnosis]:
-    """Describe each tensor that has been stepped inside a set or under `Sparsity`.
+    """Describe each tensor that has been stepped inside a set or under `sparsity=`.
 
     Call it before `zero_grad`, as the gap needs the gradient.
 
@@ -99,24 +100,26 @@ def diagnose(optimizer: Any) -> list[Diagnosis]:
     optimizer, found = _unwrap(optimizer), []
     groups = optimizer.param_groups
     names = optimizer._groups.names(groups)
-    for group, settings in zip(
-        groups, optimizer._groups.read(groups, optimizer.defaults), strict=True
-    ):
-        method = settings.spec.method
-        covered = set(sparsity.covered(group)) if settings.has_budget else set()
-        for param in group["params"]:
-            state, x = optimizer.state.get(param, {}), strides.real(param)
-            is_in_set = isinstance(method, Constrained) and method.covers(x)
-            if not (param in covered or (is_in_set and state.get("fitted_to"))):
+    every_settings = optimizer._groups.read(groups, optimizer.defaults)
+    for group, settings in zip(groups, every_settings, strict=True):
+        covered = set(records.covered(group)) if records.has_level(group) else set()
+        for index, param in enumerate(group["params"]):
+            state = optimizer.state.get(param, {})
+            method = settings.spec_for(param, index).method
+            is_fixed = isinstance(method, FixedZeros) and bool(state)
+            method = method.inner if isinstance(method, FixedZeros) else method
+            in_set = method if isinstance(method, Constrained) and state.get("fitted_to") else None
+            if not (in_set or is_fixed or param in covered):
                 continue
-            x = shards.gather(x).to(working_dtype(x.dtype))
+            x = shards.gather(strides.real(param))
+            x = x.to(working_dtype(x.dtype))
             owed = shards.gather(stored.read(state, "owed", x.dtype)) if "owed" in state else 0 * x
             name, zeros = names[param], 1 - int(x.count_nonzero()) / x.numel()
-            if isinstance(method, Constrained):
-                found.append(Diagnosis(name, *_in_set(method, group, param, state, x, owed), zeros))
+            if in_set:
+                found.append(Diagnosis(name, *_in_set(in_set, group, param, state, x, owed), zeros))
             else:
-                level = sparsity.level_reached(group)
-                pruned = float(ops.ratio(ops.norm(owed), ops.norm(x)))
+                level = None if is_fixed else records.level_reached(group)
+                pruned = 0.0 if is_fixed else float(ops.ratio(ops.norm(owed), ops.norm(x)))
                 found.append(Diagnosis(name, None, 1 - zeros, pruned, None, zeros, level))
     return found
 

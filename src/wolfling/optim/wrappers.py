@@ -76,7 +76,7 @@ def check_unflattened(group: Group, settings: Settings, shapes: list[torch.Size]
     Args:
         shapes: The group's shapes as they were first given.
     """
-    if not (feature := _needs_tensors(settings)):
+    if not (feature := _needs_tensors(group, settings)):
         return
     params = group["params"]
     if any(map(is_flattened_by_fsdp, params)):
@@ -93,12 +93,12 @@ def check_unflattened(group: Group, settings: Settings, shapes: list[torch.Size]
         )
 
 
-def _needs_tensors(settings: Settings) -> str | None:
+def _needs_tensors(group: Group, settings: Settings) -> str | None:
     """Name what in a group's step looks beyond single weights, if anything does."""
     spec = settings.spec
     if spec.method.name:
         return spec.method.name
-    if settings.has_budget:
+    if group["sparsity"]:
         return "Sparsity"
     if spec.clips:
         return "max_grad_norm"

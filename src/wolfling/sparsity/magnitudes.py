@@ -1,12 +1,15 @@
-"""Zero the least important single weights, by magnitude or by the LAMP score."""
+"""Pruning in one shot: zero the least important weights or blocks, by magnitude or LAMP's score."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from wolfling.engine.topk import largest
+from wolfling.sparsity.groupings.block import block_norms, spread_blocks
 
 Score = Literal["lamp", "magnitude"]
 Array = NDArray[Any]
@@ -16,43 +19,40 @@ Array = NDArray[Any]
 def zero_smallest(weights: Sequence[Tensor], sparsity: float, score: Score = "lamp") -> None:
     """Zero exactly this share of the tensors' entries, in place, under one threshold.
 
-    Of entries that tie, the first go first.
+    Of entries that tie, the earliest are kept.
     """
-    count = round(sparsity * sum(weight.numel() for weight in weights))
-    if score == "magnitude":
-        masks = smallest([_magnitudes(weight) for weight in weights], count)
-    else:
-        # LAMP keeps the order within a tensor, so it only decides how many each one loses.
-        chosen = smallest([_sorted_lamp(weight) for weight in weights], count)
-        masks = [
-            smallest([_magnitudes(weight)], int(np.count_nonzero(mask)))[0]
-            for weight, mask in zip(weights, chosen, strict=True)
-        ]
-    for weight, mask in zip(weights, masks, strict=True):
-        weight.masked_fill_(torch.from_numpy(mask).view(weight.shape).to(weight.device), 0)
+    for weight, is_removed in zip(weights, _smallest(weights, sparsity, score), strict=True):
+        weight.masked_fill_(is_removed, 0)
 
 
-def smallest(arrays: Sequence[Array], count: int) -> list[Array]:
-    """Return masks of the `count` smallest of all the arrays' values. Ties go by index."""
-    if not count:
-        return [np.zeros(len(array), bool) for array in arrays]
-    pooled = np.concatenate(arrays)
-    pooled.partition(count - 1)  # Many times faster than torch.kthvalue.
-    threshold = pooled[count - 1]
-    ties = np.count_nonzero(pooled[:count] == threshold)
-    masks = []
-    for array in arrays:
-        masks.append(mask := array < np.array([threshold]))
-        if ties:
-            tied = np.flatnonzero(array == np.array([threshold]))[:ties]
-            mask[tied] = True
-            ties -= len(tied)
-    return masks
+@torch.no_grad()
+def zero_smallest_blocks(
+    input_axes: Mapping[Tensor, int], sparsity: float, score: Score = "lamp"
+) -> None:
+    """As `zero_smallest`, for the blocks of some tensors. A block's magnitude is its norm."""
+    norms = [block_norms(weight, axis) for weight, axis in input_axes.items()]
+    masks = _smallest(norms, sparsity, score)
+    for (weight, axis), is_removed in zip(input_axes.items(), masks, strict=True):
+        weight.masked_fill_(spread_blocks(is_removed, weight, axis), 0)
 
 
-def _sorted_lamp(weight: Tensor) -> Array:
+def _smallest(tensors: Sequence[Tensor], sparsity: float, score: Score) -> Iterator[Tensor]:
+    """Yield a mask of each tensor's entries that are to go."""
+    sizes = [tensor.numel() for tensor in tensors]
+    scores = np.concatenate(
+        [(_sorted_lamp if score == "lamp" else _magnitudes)(x) for x in tensors]
+    )
+    pooled = largest(scores[::-1], len(scores) - round(sparsity * len(scores)))[::-1]
+    del scores
+    for tensor, kept in zip(tensors, np.split(pooled, np.cumsum(sizes)[:-1]), strict=True):
+        if score == "lamp":  # It keeps the order within a tensor, so it only decides how many stay.
+            kept = largest(_magnitudes(tensor)[::-1], int(np.count_nonzero(kept)))[::-1]
+        yield torch.from_numpy(~kept).view(tensor.shape).to(tensor.device)
+
+
+def _sorted_lamp(tensor: Tensor) -> Array:
     """Return each square over the sum of the squares that are no smaller, in ascending order."""
-    ascending = np.sort(_magnitudes(weight))
+    ascending = np.sort(_magnitudes(tensor))
     if not ascending[-1]:
         return ascending
     squares = np.divide(ascending, ascending[-1], dtype=np.float64)
@@ -61,6 +61,6 @@ def _sorted_lamp(weight: Tensor) -> Array:
     return squares.astype(np.float32)
 
 
-def _magnitudes(weight: Tensor) -> Array:
-    dtype = torch.promote_types(weight.dtype, torch.float32)
-    return weight.detach().flatten().abs().to("cpu", dtype).numpy()
+def _magnitudes(tensor: Tensor) -> Array:
+    dtype = torch.promote_types(tensor.dtype, torch.float32)
+    return tensor.detach().flatten().abs().to("cpu", dtype).numpy()

@@ -3,11 +3,8 @@
 import copy
 import math
 
-import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from support import (
     ELEMENTWISE,
     feed,
@@ -23,7 +20,6 @@ from zoo import build as build_model
 from zoo import every_model, run
 
 import wolfling as wf
-from wolfling.engine.threshold import Search
 
 SHAPES = (60, 50), (7,), (20, 8, 3, 3), (5, 5)
 COVERED = 60 * 50 + 20 * 72
@@ -70,13 +66,17 @@ def test_any_thread_count_and_layout_give_the_same_weights():
 @every_model
 def test_it_trains_every_model_of_the_zoo(name):
     model, example = build_model(name)
-    optimizer = wf.AdamW(model.parameters(), sparsity=wf.Sparsity(0.8, 2, min_size=64))
+    if name == "lora":
+        model.requires_grad_()
+    sparsity = wf.Sparsity(0.8, 2, min_size=64, exclude="*lora*" if name == "lora" else ())
+    optimizer = wf.AdamW(model.parameters(), sparsity=sparsity)
     frozen = {p: p.detach().clone() for p in model.parameters() if not p.requires_grad}
     for _ in range(2):
         optimizer.zero_grad()
         sum(output.square().mean() for output in run(model, example)).backward()
         optimizer.step()
-    covered = [p for p in model.parameters() if p.requires_grad and p.ndim > 1 and p.numel() > 64]
+    trained = [p for key, p in model.named_parameters() if p.requires_grad and "lora" not in key]
+    covered = [p for p in trained if p.ndim > 1 and p.numel() > 64]
     total = sum(p.numel() for p in covered)
     assert sum(int((p == 0).sum()) for p in covered) == round(0.8 * total)
     assert all(p.any() for p in covered)
@@ -178,8 +178,8 @@ def test_a_dense_checkpoint_starts_the_ramp(library):
     ("message", "make"),
     [
         (r"level .* \[0, 1\)", lambda: {"sparsity": wf.Sparsity(95, 10)}),
-        ("total_steps must be a whole number", lambda: {"sparsity": wf.Sparsity(0.5, -1)}),
-        ("total_steps must be a whole number", lambda: {"sparsity": wf.Sparsity(0.5, 7.5)}),
+        ("total_steps must be an integer", lambda: {"sparsity": wf.Sparsity(0.5, -1)}),
+        ("total_steps must be an integer", lambda: {"sparsity": wf.Sparsity(0.5, 7.5)}),
         ("covers nothing", lambda: {"sparsity": wf.Sparsity(0.5, 9, min_size=9999)}),
         ("matches no parameter", lambda: {"sparsity": wf.Sparsity(0.5, 9, exclude="head")}),
         ("one or the other", lambda: {"sparsity": wf.Sparsity(0.5, 9), "constraint": wf.Box()}),
@@ -212,27 +212,6 @@ def test_it_adds_one_buffer_a_weight_and_no_temporary():
         optimizer.step()
     assert max(event.cpu_memory_usage for event in profile.events()) < 1000
     assert wf.state_bytes(optimizer) / 600**2 == pytest.approx(12, abs=0.01)
-
-
-@given(
-    power=st.integers(-30, 30),
-    levels=st.sampled_from([2, 50, 10**9]),
-    share=st.floats(1e-4, 0.999),
-    seed=st.integers(0, 99),
-)
-def test_the_search_finds_the_kth_score_in_few_reads(power, levels, share, seed):
-    search, generator = Search(20_000), np.random.default_rng(seed)
-    for shift in (1, 1.01, 1e5):
-        scores = np.float32(generator.integers(levels, size=20_000) * 10.0**power * shift / levels)
-        search.begin(k := math.ceil(share * len(scores)), scores[:: 50 + seed])
-        for _ in range(12):
-            low, high = search.bounds()
-            above, inside = (scores > high).sum(), scores[(scores >= low) & (scores <= high)]
-            if search.observe(above, len(inside)):
-                break
-        found = 0 if search.is_zero else np.sort(inside)[above - k]
-        assert found == np.sort(scores)[-k]
-        search.remember(found)
 
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")

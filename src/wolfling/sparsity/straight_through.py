@@ -1,19 +1,19 @@
 """Straight-through sparse training: the weights are the largest entries of `z = x + owed`.
 
-The update adds the rule's move to what is owed. `count_scores` then serves the search for one
-threshold over many tensors, `keep_largest` applies it, and `track` keeps what the next step needs.
+The update adds the rule's move to what is owed. A grouping's phases then rank the entries of `z` by
+`score` and end in `write_kept`, and `track` notes what the next step needs.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from wolfling import ops
 from wolfling.methods.average import follow_weights
-from wolfling.methods.base import Method
+from wolfling.methods.base import Method, Start
 from wolfling.methods.spec import StepSpec
 from wolfling.model.selection import is_covered
 from wolfling.ops import Value, dot, where
@@ -29,9 +29,55 @@ _TABLE_BONUS = 2.0  # A rigid table's scores are raised by this multiple of them
 _MEMORY = 0.8  # The share of a tensor's kept norm, in logarithms, that each step carries over.
 
 
-def level_at(level: float, step: int, total_steps: int) -> float:
-    """Remove the same share of what is left at each step, to reach `level` halfway."""
-    return level if 2 * step >= total_steps else 1 - (1 - level) ** (2 * step / total_steps)
+@dataclass(frozen=True)
+class StraightThrough(Method):
+    """Keeps the tensors of more than `min_size` entries sparse. Each grouping has a subclass."""
+
+    min_size: int
+
+    @property
+    def name(self) -> str:
+        return "Sparsity"
+
+    @property
+    def slots(self) -> dict[str, Slot]:
+        # A pruned weight lives in what is owed, where int8's rounding would bury its moves.
+        scalars = dict.fromkeys(("kept_norm", "density", *_START_AT_ZERO), SCALAR)
+        return {"owed": Slot(least_precision=torch.bfloat16), **scalars}
+
+    @property
+    def metadata(self) -> tuple[str, ...]:
+        return ("fitted_to",)
+
+    @property
+    def remembers_weights(self) -> bool:
+        return True
+
+    def covers(self, weight: Tensor) -> bool:
+        return is_covered(weight, self.min_size)
+
+    def position(self, s: State) -> Value:
+        return s["weight"] + s["owed"]
+
+    def amplify(self, delta: Value, s: State) -> Value:
+        # A sparse layer sums fewer weights, so each must go further to change its output as much.
+        boost = 1 / ops.sqrt(ops.sqrt(ops.maximum(s["density"], _LEAST_DENSITY)))
+        return where(s["weight"] == 0, 1.0, boost) * delta
+
+    def apply(self, move: Move, s: State) -> None:
+        s["owed"] = s["owed"] + move.delta
+
+    def needs_fit(self, state: Mapping[str, Any], dtype: torch.dtype) -> bool:
+        return state["fitted_to"] != _FITTED
+
+    def fit(self, weight: Tensor, state: Mapping[str, Any]) -> Start:
+        working = torch.promote_types(weight.dtype, torch.float32)
+        norm = float(torch.linalg.vector_norm(weight, dtype=working))
+        scalars = {"kept_norm": norm, "density": 1, **dict.fromkeys(_START_AT_ZERO, 0)}
+        return weight, {"fitted_to": _FITTED, "owed": 0, **scalars}
+
+    def restart(self, weight: Tensor, state: Mapping[str, Any]) -> Start:
+        return self.fit(weight, state)
 
 
 def rigidity(s: State) -> Value:
@@ -70,30 +116,14 @@ def score(spec: StepSpec, s: State, z: Value) -> Value:
     return ops.single(saliency(spec, s, z) * (bonus / ops.maximum(s["kept_norm"], _LEAST_NORM)))
 
 
-def sample_scores(spec: StepSpec, s: State, o: Options) -> dict[str, Value]:
-    """List some scores, always at the same places."""
-    return {"found": ops.sample(score(spec, s, s["weight"] + s["owed"]), s.argument("span"))}
-
-
-def count_scores(spec: StepSpec, s: State, o: Options) -> dict[str, Value]:
-    """Count the scores above a range and those inside it, and list the latter."""
-    scores = score(spec, s, s["weight"] + s["owed"])
-    above = scores > s.argument("high")
-    inside = (scores >= s.argument("low")) & ~above
-    return {"above": dot(above, 1), "inside": dot(inside, 1), "found": ops.collect(inside, scores)}
-
-
-def keep_largest(spec: StepSpec, s: State, o: Options) -> dict[str, Value]:
-    """Keep what scores above the threshold, or at it before the index `ties`. Owe the rest."""
+def write_kept(
+    spec: StepSpec, s: State, o: Options, z: Value, scores: Value, is_removed: Value
+) -> dict[str, Value]:
+    """Give the weights what is kept of `z`, and owe the rest. Output the sums for `track`."""
     s.rounding_seed = s.argument("step") + 2**30  # Apart from the update's.
-    z, threshold = s["weight"] + s["owed"], s.argument("threshold")
-    scores = score(spec, s, z)
-    # The bits of a score rise with it, so one more than the threshold's makes a tie lose.
-    least = ops.to_bits(threshold)
-    least = where(s.index < ops.to_count(s.argument("ties")), least, least + 1)
-    kept = where(ops.to_bits(scores) < least, 0.0, z)
+    kept = where(is_removed, 0.0, z)
     # Feather's threshold, with a floor so that the last entry to be kept is not zero.
-    shrink = ops.cbrt(ops.maximum(2.0**-18, 1 - (threshold / scores) ** 3))
+    shrink = ops.cbrt(ops.maximum(2.0**-18, 1 - (s.argument("threshold") / scores) ** 3))
     s["weight"] = x = kept * ops.lerp(shrink, 1.0, rigidity(s))
     s["owed"] = z - x
     follow_weights(s, o)
@@ -109,52 +139,10 @@ def keep_largest(spec: StepSpec, s: State, o: Options) -> dict[str, Value]:
 
 
 def track(spec: StepSpec, s: State, o: Options) -> None:
-    """Update the tensor's own numbers. The arguments are `keep_largest`'s answers."""
+    """Update the tensor's own numbers. The arguments are `write_kept`'s outputs."""
     old, new = s["kept_norm"], ops.sqrt(s.argument("kept_squares"))
     s["kept_norm"] = where(old * new > 0, old**_MEMORY * new ** (1 - _MEMORY), new)
     s["density"] = s.argument("kept") / s.count
     s["mean_gradient"] = s.argument("gradients") / s.count
     s["reached"] = s.argument("reached") / s.count
     s["travel"] = s["travel"] + ops.ratio(o.lr, ops.sqrt(s.argument("squares") / s.count))
-
-
-@dataclass(frozen=True)
-class Sparse(Method):
-    """Keeps the tensors of more than `min_size` entries sparse."""
-
-    marks: ClassVar[tuple[str, ...]] = ("fitted_to",)
-    later_phases = (sample_scores, count_scores, keep_largest, track)
-    min_size: int
-
-    @property
-    def slots(self) -> dict[str, Slot]:
-        # A pruned weight lives in what is owed, where int8's rounding would bury its moves.
-        scalars = dict.fromkeys(("kept_norm", "density", *_START_AT_ZERO), SCALAR)
-        return {"owed": Slot(least_precision=torch.bfloat16), **scalars}
-
-    @property
-    def name(self) -> str:
-        return "Sparsity"
-
-    def covers(self, weight: Tensor) -> bool:
-        return is_covered(weight, self.min_size)
-
-    def position(self, s: State) -> Value:
-        return s["weight"] + s["owed"]
-
-    def amplify(self, delta: Value, s: State) -> Value:
-        # A sparse layer sums fewer weights, so each must go further to change its output as much.
-        boost = 1 / ops.sqrt(ops.sqrt(ops.maximum(s["density"], _LEAST_DENSITY)))
-        return where(s["weight"] == 0, 1.0, boost) * delta
-
-    def apply(self, move: Move, s: State) -> None:
-        s["owed"] = s["owed"] + move.delta
-
-    def needs_fit(self, state: Mapping[str, Any], dtype: torch.dtype) -> bool:
-        return state["fitted_to"] != _FITTED
-
-    def fit(self, weight: Tensor, state: Mapping[str, Any]) -> tuple[Tensor, dict[str, float]]:
-        working = torch.promote_types(weight.dtype, torch.float32)
-        norm = float(torch.linalg.vector_norm(weight, dtype=working))
-        scalars = {"kept_norm": norm, "density": 1, **dict.fromkeys(_START_AT_ZERO, 0)}
-        return weight, {"fitted_to": _FITTED, "owed": 0, **scalars}

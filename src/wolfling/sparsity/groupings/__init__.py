@@ -1,0 +1,1 @@
+"""What is kept or removed as one. Each file scores its groups, and zeroes those that go."""
