@@ -1,5 +1,6 @@
 """Shares tasks among the threads, and calls the kernel."""
 
+import threading
 from array import array
 from typing import NamedTuple
 
@@ -11,6 +12,10 @@ from wolfling.kernels.sequences.recording import Sequence
 _WORTH_A_THREAD = 1 << 20
 _WORTH_SPLITTING = 1 << 26
 """The multiply-adds from which all the tasks repay a second thread, and from which one does."""
+_MOST_KEPT = 1 << 23
+"""The floats of scratch memory that stay between calls. Fresh pages cost more than the products."""
+
+_kept = threading.local()
 
 
 class Task(NamedTuple):
@@ -42,8 +47,17 @@ def _call(tasks: list[Task], workers: int, parts: int) -> None:
     from wolfling.kernels.sequences.kernel import compiled  # It needs llvmlite.
 
     floats = max(task.sequence.scratch for task in tasks)
-    scratch = torch.empty(workers * floats, dtype=torch.float32, device="cpu")
+    scratch = _scratch(workers * floats)
     words = array("q", (len(tasks), 0, workers, parts, scratch.data_ptr(), floats))
     for sequence, source, result in tasks:
         words.extend((*sequence.table.buffer_info(), source, result))
     compiled()(words.buffer_info()[0])
+
+
+def _scratch(floats: int) -> torch.Tensor:
+    scratch = getattr(_kept, "scratch", None)
+    if scratch is None or scratch.numel() < floats:
+        scratch = torch.empty(floats, dtype=torch.float32, device="cpu")
+        if floats <= _MOST_KEPT:
+            _kept.scratch = scratch
+    return scratch
