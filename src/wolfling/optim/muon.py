@@ -1,12 +1,15 @@
 """Muon for a whole model."""
 
-from typing import Literal, Unpack
+from typing import Any, Literal, Unpack
 
-from torch import nn
-from torch.optim.optimizer import ParamsT
+from torch import Tensor, nn
+from torch.optim.optimizer import ParamsT, StateDict
 
+from wolfling.model.examples import Example
+from wolfling.optim import distributed_checkpoint, lookup, wrappers
 from wolfling.optim.base import Optimizer
-from wolfling.optim.muon_groups import muon_groups
+from wolfling.optim.muon_checkpoints import POSITIONS, Grouping, ModelOrder
+from wolfling.optim.muon_groups import muon_groups, transposed_groups
 from wolfling.optim.options import Group, Rate, SharedOptions
 from wolfling.rules import muon
 
@@ -41,6 +44,7 @@ class Muon(Optimizer):
         ns_steps: How many Newton-Schulz steps to take.
         adjust_lr_fn: `"match_rms_adamw"` scales X as above, so that the moves are as large as
             AdamW's (Liu et al. 2025). `"original"` and None scale it by `√max(1, rows/columns)`.
+        example: An input of the model, on which a run shows which layers are heads.
         beta2: AdamW's second beta.
         block_rows: Cut each matrix into equal blocks of at most this many rows, and orthogonalize
             each. It is far cheaper for a large layer, and saves somewhat fewer steps.
@@ -69,12 +73,19 @@ class Muon(Optimizer):
         ns_steps: int = 5,
         adjust_lr_fn: Literal["match_rms_adamw", "original"] | None = "match_rms_adamw",
         *,
+        example: Example | None = None,
         beta2: float = 0.99,
         block_rows: int | None = None,
         use_muon: bool = True,
         maximize: bool = False,
         **shared: Unpack[SharedOptions],
     ) -> None:
+        if isinstance(params, nn.Module) and not isinstance(params, nn.ParameterList):
+            params = muon_groups(params, example)
+        elif example is not None:
+            raise ValueError("example= shows a model's heads, so give Muon the model itself")
+        # Bare parameters go by their shapes alone, as in torch, even if they come from a model.
+        model = lookup.given_model(params) if isinstance(params, list | tuple) else None
         super().__init__(
             params,
             lr=lr,
@@ -91,9 +102,61 @@ class Muon(Optimizer):
             maximize=maximize,
             **shared,
         )
+        self._order = None if model is None else ModelOrder.of(model)
+        self._set_transposed({} if model is None else transposed_groups(model))
 
-    def _groups_of(self, model: nn.Module) -> ParamsT:
-        return muon_groups(model)
+    def state_dict(self) -> StateDict:
+        saved = super().state_dict()
+        if self._order and not distributed_checkpoint.is_caller():  # That tool goes by names.
+            self._order.record(saved["param_groups"], self.param_groups)
+        return saved
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """Load a checkpoint as every optimizer does. Its own grouping of the model wins."""
+        groups, shapes = self.param_groups, self._groups.shapes
+        grouping = None
+        if self._order and not distributed_checkpoint.is_caller():
+            grouping = self._order.regrouped(state_dict, groups)
+        try:
+            if grouping:
+                self._regroup(grouping, state_dict["param_groups"])
+            super().load_state_dict(state_dict)
+        except BaseException:
+            if grouping:
+                self.param_groups, self._groups.shapes = groups, shapes
+                self._groups.forget()
+            raise
+        for group in self.param_groups:
+            group.pop(POSITIONS, None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_order": self._order, "_transposed": self._transposed}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._order = getattr(self, "_order", None)
+        self._set_transposed(getattr(self, "_transposed", {}))
+
+    def _set_transposed(self, transposed: dict[Tensor, int]) -> None:
+        self._transposed = transposed
+        for param, groups in transposed.items():
+            self._groups.tensor_constants[param] = (("transposed_groups", groups),)
+
+    def _regroup(self, grouping: Grouping, saved_groups: list[Group]) -> None:
+        """Make new groups, which the checkpoint's options are then laid over."""
+        is_sparse = any(group["sparsity"] for group in self.param_groups)
+        is_saved_sparse = any(group.get("sparsity") for group in saved_groups)
+        if is_sparse and not is_saved_sparse and not self.defaults["sparsity"]:
+            raise ValueError(
+                "the checkpoint groups the model in another way, in which these groups' Sparsity "
+                "has no place: give sparsity= to the optimizer itself"
+            )
+        # Sparsity's records count positions in a group, so they are made afresh.
+        options = {k: v for k, v in self.param_groups[0].items() if not k.startswith("sparsity")}
+        options["sparsity"] = None if is_saved_sparse else self.defaults["sparsity"]
+        self.param_groups = [options | {"params": list(params)} for params in grouping]
+        self._groups.shapes = [list(map(wrappers.shape_of, params)) for params in grouping]
+        self._groups.forget()
 
     def _is_counterpart(self, saved: Group) -> bool:
         return "ns_coefficients" in saved

@@ -24,7 +24,7 @@ def muon_groups(model: nn.Module, example: Example | None = None) -> list[Group]
     | `use_muon=False`, for AdamW | Heads, embeddings, stacks of experts, norms, biases, all else |
 
     `Linear` layers are taken to see one vector for each example, unless the model looks as if it
-    reads tokens. There the polar factor of the whole weight would cost more than the gradient does.
+    reads tokens. There the polar factor of the uncut weight would cost more than the gradient does.
     An empty group is left out.
 
     Args:
