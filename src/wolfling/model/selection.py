@@ -7,8 +7,6 @@ from itertools import accumulate
 
 from torch import Tensor, nn
 
-from wolfling.model.computed import under_weight_norm  # noqa: F401
-
 MIN_SIZE = 1024
 
 Part = str | type[nn.Module] | nn.Module | Tensor
