@@ -50,4 +50,4 @@ jobs:
         run: python -m pytest -q -n auto --dist loadgroup
       - name: Lint
         if: matrix.lint
-        run: ruff check . && ruff format --check . && mypy
+        run: ruff check . && ruff format --check . && lint-imports && mypy
