@@ -18,8 +18,8 @@ Mask: TypeAlias = NDArray[np.bool_]
 Arguments: TypeAlias = Mapping[str, float | NDArray[np.float64]]
 """A number for every tensor, or an array with one for each position in the plan."""
 Outputs: TypeAlias = dict[str, NDArray[np.float64]]
-"""A number for each tensor. What `ops.collect` lists has a row for each find instead, of its
-tensor, its place in memory and its value. At most the argument `capacity` need be listed."""
+"""A number for each tensor. What `ops.collect` lists has a row for each entry instead, of its
+tensor, its index in memory and its value. At most the argument `capacity` need be listed."""
 
 
 class Bucket(ABC):
@@ -55,22 +55,22 @@ class Bucket(ABC):
     def run(
         self, phase: Phase, tensors: StepTensors, among: Mask | None, arguments: Arguments
     ) -> Outputs:
-        """Run a phase on the entries that `among` marks, or else on those with a gradient."""
+        """Run a phase on the entries where `among` is set, or else on those with a gradient."""
 
     def chosen(self, tensors: StepTensors, among: Mask | None) -> list[int]:
-        """Return the places, in this bucket, of the entries that `run` is to take."""
+        """Return the rows, in this bucket, of the entries that `run` is to take."""
         if among is not None:
             return np.flatnonzero(among).tolist()
         return [i for i, e in enumerate(self.entries) if tensors.grads[e.position] is not None]
 
 
-def merge(outputs: Outputs, part: Outputs, places: NDArray[np.int64], total: int) -> None:
-    """Add the outputs for some tensors, which have these places among a total."""
+def merge(outputs: Outputs, part: Outputs, indices: NDArray[np.int64], total: int) -> None:
+    """Add the outputs of some tensors, which have these indices among a total."""
     for name, values in part.items():
         if values.ndim == 1:
-            outputs.setdefault(name, np.zeros(total))[places] = values
+            outputs.setdefault(name, np.zeros(total))[indices] += values
         else:
-            values[:, 0] = places[values[:, 0].astype(np.int64)]
+            values[:, 0] = indices[values[:, 0].astype(np.int64)]
             outputs[name] = np.concatenate([outputs.get(name, values[:0]), values])
 
 

@@ -64,8 +64,8 @@ def rounding_noise(index: Value, seed: Value) -> Value:
     finaliser), which makes each entry's noise uniform and independent from step to step.
 
     Args:
-        index: Each value's place in memory.
-        seed: A whole number that differs from step to step.
+        index: Each value's index in memory.
+        seed: An integer that differs from step to step.
     """
     key = to_count(seed) * _GOLDEN
     for shift, multiplier in ((16, -0x7A143595), (13, -0x3D4D51CB)):
@@ -155,6 +155,11 @@ def format_of(dtype: torch.dtype, is_square: bool = False) -> Format | None:
 def scales_of(name: str) -> str:
     """The name under which the state holds a slot's block scales."""
     return f"{name}_scale"
+
+
+def blocks_of(entries: slice) -> slice:
+    """The blocks of a run of entries that starts with a block."""
+    return slice(entries.start // BLOCK, -(-entries.stop // BLOCK))
 
 
 def working_dtype(weight: torch.dtype) -> torch.dtype:

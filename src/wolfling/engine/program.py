@@ -68,7 +68,11 @@ class Program:
     def buffer_names(self) -> set[str]:
         """The per-weight tensors that it reads or assigns, with their block scales."""
         names = {name for name, slot in self.slots.items() if slot.shape == "weights"}
-        return names | {scales_of(name) for name, one in self.formats.items() if one.scale}
+        return names | self.scale_names
+
+    @cached_property
+    def scale_names(self) -> set[str]:
+        return {scales_of(name) for name, one in self.formats.items() if one.scale}
 
     @cached_property
     def signature(self) -> str:

@@ -38,7 +38,7 @@ def placed_alike(one: Any, other: Any) -> bool:
 
 
 def gather(value: Any) -> Any:
-    """Return the whole tensor, in every process."""
+    """Return the unsharded tensor, in every process."""
     return value.full_tensor() if is_sharded(value) else value
 
 
@@ -50,8 +50,8 @@ def part_of(value: Any, like: Any) -> Tensor:
         return gather(value)
     from torch.distributed.tensor import distribute_tensor
 
-    whole = gather(value)
-    return local(distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None))
+    full = gather(value)
+    return local(distribute_tensor(full, like.device_mesh, like.placements, src_data_rank=None))
 
 
 def spread(part: Tensor, like: Any) -> Tensor:

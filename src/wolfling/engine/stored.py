@@ -2,7 +2,8 @@
 
 A slot with a number for each weight has the weights' shape. In int8 it comes with one float32
 scale for each block, and the state says in which order of dimensions the blocks run, so that the
-codes may be restrided freely.
+codes may be restrided freely. Codes are made and read in pieces, since each step of that
+arithmetic takes four times their memory.
 """
 
 import math
@@ -15,8 +16,8 @@ from torch.nn.functional import pad
 from torch.utils.weak import WeakIdKeyDictionary
 
 from wolfling._compat import tensors as private
-from wolfling.engine.formats import BLOCK, Format, format_of, rounding_noise, scales_of
-from wolfling.engine.strides import memory_order, permuted, real, unflatten
+from wolfling.engine.formats import BLOCK, Format, blocks_of, format_of, rounding_noise, scales_of
+from wolfling.engine.strides import memory_order, permuted, pieces, real, unflatten
 from wolfling.engine.traced_step import BLOCK_ORDER
 
 Stored: TypeAlias = dict[str, Any]
@@ -28,11 +29,15 @@ _pairs = WeakIdKeyDictionary()  # For some scales: their version, their codes an
 def read(state: Stored, name: str, dtype: torch.dtype, is_square: bool = False) -> Tensor:
     """Return a slot's values as `dtype`, however they are stored."""
     stored = real(state[name])
-    if stored.dtype != torch.int8 or not (blocks := format_of(stored.dtype, is_square)):
+    if stored.dtype != torch.int8 or not (int8 := format_of(stored.dtype, is_square)):
         return stored.to(dtype)
-    scales = state[scales_of(name)].repeat_interleave(BLOCK)[: stored.numel()]
-    scales = unflatten(scales.to(stored.device), stored, unpack_order(state[BLOCK_ORDER]))
-    return blocks.decode(stored.int(), scales).to(dtype)
+    order, scales = unpack_order(state[BLOCK_ORDER]), state[scales_of(name)].to(stored.device)
+    codes = permuted(stored, order).flatten()
+    values = torch.empty_like(codes, dtype=dtype)
+    for piece in pieces(codes):
+        own = _for_each_entry(scales[blocks_of(piece)], piece)
+        values[piece] = int8.decode(codes[piece].int(), own)
+    return unflatten(values, stored, order)
 
 
 def write(state: Stored, name: str, value: Tensor, rounded: Format | None, seed: float) -> None:
@@ -41,20 +46,29 @@ def write(state: Stored, name: str, value: Tensor, rounded: Format | None, seed:
     if rounded is None:
         target.copy_(value)
         return
-    order, count = memory_order(target), target.numel()
-    value = permuted(value.float().expand_as(target), order).flatten()
-    index = torch.arange(count, dtype=torch.int32, device=target.device)
-
-    def block_peak(x: Tensor) -> Tensor:
-        peaks = pad(x.nan_to_num(0, 0, 0), (0, -count % BLOCK)).view(-1, BLOCK).amax(1)
-        return peaks.repeat_interleave(BLOCK)[:count]
-
-    noise = rounding_noise(index, torch.tensor(int(seed), device="cpu"))
-    codes, scales = rounded.store(value, noise, block_peak)
-    target.view(rounded.code_dtype).copy_(unflatten(codes, target, order))
-    if scales is not None:
-        state[scales_of(name)].copy_(scales[::BLOCK])
+    order, key = memory_order(target), torch.tensor(int(seed), device="cpu")
+    values = permuted(value.expand_as(target), order).flatten()
+    in_order = permuted(target.view(rounded.code_dtype), order)
+    codes = in_order.contiguous()  # A copy only for weights that have gaps.
+    for piece in pieces(target):
+        index = torch.arange(piece.start, piece.stop, device=target.device).int()
+        noise = rounding_noise(index, key)
+        codes.view(-1)[piece], scales = rounded.store(values[piece].float(), noise, _block_peak)
+        if scales is not None:
+            state[scales_of(name)][blocks_of(piece)] = scales[::BLOCK]
+    if codes is not in_order:
+        in_order.copy_(codes)
+    if rounded.scale:
         pair(state, name)
+
+
+def _block_peak(x: Tensor) -> Tensor:
+    peaks = pad(x.nan_to_num(0, 0, 0), (0, -len(x) % BLOCK)).view(-1, BLOCK).amax(1)
+    return _for_each_entry(peaks, slice(0, len(x)))
+
+
+def _for_each_entry(by_block: Tensor, entries: slice) -> Tensor:
+    return by_block[:, None].expand(-1, BLOCK).flatten()[: entries.stop - entries.start]
 
 
 def pair(state: Stored, name: str) -> None:

@@ -55,27 +55,41 @@ def _strides_agree(shape: Shape, first: Shape, second: Shape) -> bool:
 
 @lru_cache(maxsize=1024)
 def extent(shape: Shape, strides: Shape) -> int:
-    """The places from a tensor's first entry to its last."""
+    """The length of the memory from a tensor's first entry to its last, in entries."""
     return sum((size - 1) * step for size, step in zip(shape, strides, strict=True)) + 1
+
+
+def piece_size(tensor: Tensor) -> int:
+    """How many entries torch's operations should take at a time. It is a multiple of any block.
+
+    Their temporaries then fit a CPU's cache, or take little of a GPU's memory.
+    """
+    return 1 << 18 if tensor.is_cpu else 1 << 24
+
+
+def pieces(tensor: Tensor) -> list[slice]:
+    """Divide a tensor's entries, in memory order, into runs of at most `piece_size`."""
+    count, size = tensor.numel(), piece_size(tensor)
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
 def batches(counts: list[int], most: float) -> list[slice]:
     """Divide tensors of these sizes, in order, into runs of at most so many entries or of one."""
     starts, size = [0], 0
-    for place, count in enumerate(counts):
-        if size and size + count > most:
-            starts.append(place)
+    for index, count in enumerate(counts):
+        if index and size + count > most:
+            starts.append(index)
             size = 0
         size += count
     return [slice(*ends) for ends in zip(starts, [*starts[1:], len(counts)], strict=True)]
 
 
 def overlapping(starts: NDArray[np.int64], sizes: NDArray[np.int64]) -> list[int]:
-    """Return the places of the stretches of memory that share a byte with another."""
-    places = np.flatnonzero((sizes > 0) & (starts != 0))
-    places = places[starts[places].argsort(kind="stable")]
-    starts, ends = starts[places], (starts + sizes)[places]
-    overlaps = np.zeros(len(places), np.bool_)
+    """Return the indices of the stretches of memory that share a byte with another."""
+    indices = np.flatnonzero((sizes > 0) & (starts != 0))
+    indices = indices[starts[indices].argsort(kind="stable")]
+    starts, ends = starts[indices], (starts + sizes)[indices]
+    overlaps = np.zeros(len(indices), np.bool_)
     overlaps[1:] = starts[1:] < np.maximum.accumulate(ends)[:-1]
     overlaps[:-1] |= ends[:-1] > starts[1:]
-    return sorted(places[overlaps].tolist())
+    return sorted(indices[overlaps].tolist())

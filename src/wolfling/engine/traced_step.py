@@ -18,7 +18,6 @@ class TracedStep:
     """A spec, traced for weights of one dtype.
 
     Attributes:
-        likely_programs: Those that any schedule may call for.
         slots: The entries of the state that some phase uses.
         formats: The format of each of those, and of the weights, that is rounded when stored.
         buffers: The dtype of each of the state's tensors that kernels address.
@@ -37,7 +36,6 @@ class TracedStep:
         ]
         every += [phases.advance_average] * spec.averages
         self.programs = {phase: trace(phase, spec, dtype) for phase in every}
-        self.likely_programs = [self.programs[phases.update], self.programs[phases.advance_state]]
         programs = self.programs.values()
         self.is_separable = all(program.is_separable for program in programs)
         used = {name for program in programs for name in program.slots}

@@ -1,4 +1,4 @@
-"""Operations on a whole tensor. A fused step needs one more pass for each that waits on another."""
+"""Operations on all of a tensor's entries. Each that waits on another costs one more pass."""
 
 import math
 from collections.abc import Callable
@@ -107,7 +107,7 @@ class TorchCall:
 
 
 def call_torch(function: Callable[..., Any], *args: Value, batched: bool = False) -> Value:
-    """Call torch code that maps whole tensors to one tensor of the weights' shape.
+    """Call torch code that maps unsharded tensors to one tensor of the weights' shape.
 
     Args:
         function: It must leave its per-weight arguments as they are.

@@ -21,7 +21,7 @@ def norm(magnitudes: Tensor, k: int) -> Tensor:
 def project(magnitudes: Tensor, k: int, radius: float) -> Tensor:
     """Return `clamp(z − drop, 0, keep·z)`, with the `drop` and `keep` of the nearest point.
 
-    Each entry holds a share `clamp((z − drop)/(knee − drop), 0, 1)` of one of k places, where
+    Each entry holds a share `clamp((z − drop)/(knee − drop), 0, 1)` of one of k slots, where
     `knee = drop/(1 − keep)`. The shares sum to k, which ties `drop` to `keep`, and the norm grows
     with `keep`. Running sums make each trial cost two binary searches.
     """
@@ -32,14 +32,14 @@ def project(magnitudes: Tensor, k: int, radius: float) -> Tensor:
         return magnitudes * (radius / max(outer, radius))
     sums, squares = (np.concatenate(([0.0], terms.cumsum())) for terms in (z, z * z))
 
-    def spare_places(drop: float, keep: float) -> float:
+    def spare_slots(drop: float, keep: float) -> float:
         knee = drop / (1 - keep)
         first, last = np.searchsorted(z, (drop, knee), side="right")
         partly = (sums[last] - sums[first] - (last - first) * drop) / (knee * keep)
         return k - (len(z) - last) - partly
 
     def drop_for(keep: float) -> float:
-        return find_root(lambda drop: spare_places(drop, keep), (1 - keep) * z[0], z[-1])
+        return find_root(lambda drop: spare_slots(drop, keep), (1 - keep) * z[0], z[-1])
 
     def excess(keep: float) -> float:
         if keep in (0, 1):
@@ -61,9 +61,9 @@ def _ascending(magnitudes: Tensor) -> NDArray[np.float64]:
 
 
 def _sorted_norm(z: NDArray[np.float64], k: int) -> float:
-    """The largest few entries count as in the L2 norm, and the rest share the remaining places."""
+    """The largest few entries count as in the L2 norm, and the rest share the remaining slots."""
     if len(z) <= k:
         return math.sqrt(z @ z)
-    top, tails, places = z[: -k - 1 : -1], z.cumsum()[: -k - 1 : -1], np.arange(k, 0, -1)
-    head = int(np.argmax(tails / places >= top))
-    return math.sqrt(top[:head] @ top[:head] + tails[head] ** 2 / places[head])
+    top, tails, slots = z[: -k - 1 : -1], z.cumsum()[: -k - 1 : -1], np.arange(k, 0, -1)
+    head = int(np.argmax(tails / slots >= top))
+    return math.sqrt(top[:head] @ top[:head] + tails[head] ** 2 / slots[head])

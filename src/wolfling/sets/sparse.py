@@ -1,4 +1,4 @@
-"""The balls that drive weights, or whole filters, to zero."""
+"""The balls that drive weights, or entire filters, to zero."""
 
 import math
 from dataclasses import dataclass, field
@@ -26,7 +26,7 @@ class KSparse(FractionBall):
     applies to tensors with two or more dimensions and more entries than that.
 
     Args:
-        fraction: The share of the entries that a vertex keeps, rounded up to a whole number k.
+        fraction: The share of the entries that a vertex keeps, rounded up to an integer k.
 
     Examples:
         >>> wf.KSparse(0.5, radius=1).lmo(torch.tensor([1.0, -3.0]))
@@ -65,7 +65,7 @@ class KSupport(FractionBall):
     applies to tensors with two or more dimensions and more entries than that.
 
     Args:
-        fraction: The share of the entries that a vertex keeps, rounded up to a whole number k.
+        fraction: The share of the entries that a vertex keeps, rounded up to an integer k.
 
     Examples:
         >>> wf.KSupport(0.5, radius=5).lmo(torch.tensor([1.0, -3.0, -4.0, 2.0]))
@@ -89,13 +89,13 @@ class KSupport(FractionBall):
 @register_set("GroupKSupport")
 @dataclass(frozen=True)
 class GroupKSupport(FractionBall):
-    """`KSupport` over filters, the slices along the first dimension. It zeroes whole filters.
+    """`KSupport` over filters, the slices along the first dimension. It zeroes entire filters.
 
     It also takes [`Ball`][wolfling.Ball]'s `radius`, `scale` and `ramp`, and `min_size`: it
     applies to tensors with two or more dimensions and more entries than that.
 
     Args:
-        fraction: The share of the filters that a vertex keeps, rounded up to a whole number k.
+        fraction: The share of the filters that a vertex keeps, rounded up to an integer k.
 
     Examples:
         >>> direction = torch.tensor([[-3.0, -4.0], [-1.0, -1.0]])
@@ -111,7 +111,8 @@ class GroupKSupport(FractionBall):
     def unit_lmo(self, direction: Value, warm: Value = None) -> Value:
         def oracle(descent: Tensor) -> Tensor:
             lengths = filter_lengths(descent)
-            kept = torch.zeros_like(lengths).index_fill(0, lengths.topk(self.k(len(descent)))[1], 1)
+            order = lengths.argsort(descending=True, stable=True)  # Ties go to the earliest.
+            kept = torch.zeros_like(lengths).index_fill(0, order[: self.k(len(descent))], 1)
             return scale_filters(descent, unit_length(kept, ops.norm(kept * lengths)))
 
         return ops.call_torch(oracle, -direction)

@@ -12,6 +12,7 @@ from wolfling.engine.cpu.launch import Launch
 from wolfling.engine.cpu.worker import Worker
 from wolfling.engine.entry import Entry, StepTensors
 from wolfling.jit import compiler
+from wolfling.methods import phases
 from wolfling.methods.base import Phase
 
 
@@ -23,8 +24,8 @@ class FusedBucket(AddressedBucket):
     def __init__(self, entries: list[Entry], key: Any) -> None:
         super().__init__(entries, key)
         self.launches: dict[Phase, Launch] = {}
-        for program in entries[0].step.likely_programs:  # Now, so that no schedule stalls at lr=0.
-            compile_program(program, self.table.buffers, Worker)
+        # Now, so that a warm-up from lr=0 has nothing to compile after its first step.
+        compile_program(entries[0].step.programs[phases.update], self.table.buffers, Worker)
 
     @staticmethod
     def takes(entry: Entry, tensors: StepTensors) -> bool:
@@ -38,9 +39,9 @@ class FusedBucket(AddressedBucket):
     def run(
         self, phase: Phase, tensors: StepTensors, among: Mask | None, arguments: Arguments
     ) -> Outputs:
-        launch = self.launches.get(phase) or self.launches.setdefault(
-            phase, Launch(phase, self.table)
-        )
+        if phase not in self.launches:
+            self.launches[phase] = Launch(phase, self.table)
+        launch = self.launches[phase]
         if not self.table.overlapping or not launch.layout.program.assignments:
             return launch.run(tensors, among, arguments)
         turns = [launch.run(tensors, turn, arguments) for turn in self.table.turns(among)]

@@ -16,7 +16,7 @@ _SEGMENT = 30
 
 
 def early_values(body: Body) -> list[Node]:
-    """Return the values that are each to be worked out for a whole block, before the results."""
+    """Return the values that are each to be worked out for all of a block before the results."""
     nodes = [node for node in in_order(body.results, known=body.decoded) if node.is_field]
 
     def breaks(most: float) -> tuple[list[Node], int]:

@@ -32,18 +32,18 @@ class EagerBucket(Bucket):
     def run(
         self, phase: Phase, tensors: StepTensors, among: Mask | None, arguments: Arguments
     ) -> Outputs:
-        places = self.chosen(tensors, among)
-        results = [self.run_one(self.entries[i], phase, tensors, arguments) for i in places]
+        rows = self.chosen(tensors, among)
+        results = [self.run_one(self.entries[i], phase, tensors, arguments) for i in rows]
         outputs: Outputs = {}
         for name, node in self.entries[0].step.programs[phase].outputs.items():
             values = [result[name] for result in results]
             if node.op is Barrier.COLLECT:
-                owners = np.repeat(places, [len(rows) for rows in values])[:, None]
+                owners = np.repeat(rows, [len(listed) for listed in values])[:, None]
                 outputs[name] = np.concatenate([owners, to_numpy(torch.cat(values))], axis=1)
             else:
                 outputs[name] = np.zeros(len(self.entries))
                 on_device = isinstance(values[0], Tensor)  # Then all are fetched in one wait.
-                outputs[name][places] = to_numpy(torch.stack(values)) if on_device else values
+                outputs[name][rows] = to_numpy(torch.stack(values)) if on_device else values
         return outputs
 
     def run_one(
@@ -73,7 +73,7 @@ class Evaluation:
         self.working, self.weight = working_dtype(program.dtype), strides.real(state["weight"])
         self.like = entry.unsharded if entry.is_sharded and not program.is_separable else None
         self.values: dict[Node, Any] = {}
-        self.loaded: list[Tensor] = []
+        self.aliases: list[Tensor] = []  # The values that are the stored tensors themselves.
         with np.errstate(all="ignore"):
             for node, done_with in program.lifetimes:
                 self.values[node] = self.compute(node, [self.values[arg] for arg in node.args])
@@ -85,7 +85,7 @@ class Evaluation:
         program, values = self.program, self.values
         final = {name: values[node] for name, node in dict(program.assignments).items()}
         for name, value in final.items():
-            if any(value is source for source in self.loaded):  # It may be overwritten first.
+            if any(value is alias for alias in self.aliases):  # It may be overwritten first.
                 final[name] = value.clone()
         seed = values[program.rounding_seed] if program.rounding_seed else 0
         for name, value in final.items():
@@ -112,8 +112,10 @@ class Evaluation:
             held: Any = self.state.get(node.data)
             return np.float64(float(held)) if slot.shape == "scalar" else held
         values = stored.read(self.state, node.data, self.working, slot.is_square)
-        self.loaded.append(torch.atleast_1d(values))  # Or its dtype would yield to a scalar's.
-        return self.loaded[-1]
+        values = torch.atleast_1d(values)  # Or its dtype would yield to a scalar's.
+        if node.data not in self.program.formats:
+            self.aliases.append(values)
+        return values
 
     def barrier(self, node: Node, args: list[Any]) -> Any:
         like = self.like
@@ -123,8 +125,8 @@ class Evaluation:
         if node.op is Barrier.COLLECT:
             order = strides.memory_order(self.weight)
             chosen, scores = (strides.permuted(arg, order).flatten() for arg in args[:2])
-            places = chosen.nonzero()[: int(self.arguments["capacity"]), 0]
-            return torch.stack([places.cpu().double(), scores[places].cpu().double()], dim=1)
+            indices = chosen.nonzero()[: int(self.arguments["capacity"]), 0]
+            return torch.stack([indices.cpu().double(), scores[indices].cpu().double()], dim=1)
         if like is not None:
             pairs = zip(node.args, args, strict=True)
             args = [shards.gather(shards.spread(x, like)) if a.is_field else x for a, x in pairs]
@@ -132,9 +134,9 @@ class Evaluation:
             return ops.peak(*args)
         if node.op is Barrier.TOPK_STATS:
             return ops.topk_stats(args[0], node.data)
-        (output,) = node.data.on([args])
-        output = output if like is None else shards.part_of(output, like)
-        return output.to(self.working).expand(self.weight.shape or 1)
+        (result,) = node.data.on([args])
+        result = result if like is None else shards.part_of(result, like)
+        return result.to(self.working).expand(self.weight.shape or 1)
 
     def number(self, value: Any) -> Any:
         """Off the CPU a reduction stays on its device, so that nothing waits for it."""

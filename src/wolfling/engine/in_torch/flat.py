@@ -44,12 +44,17 @@ def _lowered(program: Program) -> tuple[Program, Body, list[tuple[Node, list[Nod
 
 
 class Flat:
-    """One run of a phase on a batch of dense tensors that all have their weights' layout."""
+    """One run of a phase on a batch of dense tensors that all have their weights' layout.
 
-    def __init__(self, scalars: Scalars, tensors: dict[str, list[Tensor]]) -> None:
+    Args:
+        start: The index of the first entry, if the batch is a piece of one tensor.
+    """
+
+    def __init__(self, scalars: Scalars, tensors: dict[str, list[Tensor]], start: int) -> None:
         # Equal programs are lowered once, so the scalars must be those of that same graph.
         scalars.program, self.body, self.order = _lowered(scalars.program)
         self.scalars, self.program, self.tensors = scalars, scalars.program, tensors
+        self.start = start
         self.working, self.device = working_dtype(self.program.dtype), tensors["weight"][0].device
         self.counts = np.array([weight.numel() for weight in tensors["weight"]], np.int64)
         self.rows = -(-self.counts // BLOCK)
@@ -57,7 +62,7 @@ class Flat:
         self.first_rows = self.rows.cumsum() - self.rows
         starts = BLOCK * (np.arange(len(self.owners)) - self.first_rows[self.owners])
         lanes = torch.arange(BLOCK, dtype=torch.int32, device=self.device)
-        self.index = self.upload(starts.astype(np.int32)) + lanes
+        self.index = self.upload((start + starts).astype(np.int32)) + lanes
         self.inside = lanes < self.upload(self.counts[self.owners] - starts)
 
     def run(self, capacity: int) -> Outputs:
@@ -70,7 +75,7 @@ class Flat:
         for store in self.body.stores:
             targets = self.raw(store.buffer)
             codes = values[store.code].to(targets[0].dtype).expand_as(self.index).contiguous()
-            foreach("copy_")(targets, self.parts(codes, targets))
+            foreach("copy_")(targets, self.views(codes, targets))
             if store.scale:
                 scales = values[store.scale].flatten().float().split(self.rows.tolist())
                 foreach("copy_")(self.tensors[scales_of(store.buffer)], scales)
@@ -91,7 +96,7 @@ class Flat:
         if node.op is Leaf.LOAD:
             sources = self.raw(node.data)
             flat = sources[0].new_zeros(self.index.shape)
-            foreach("copy_")(self.parts(flat, sources), sources)
+            foreach("copy_")(self.views(flat, sources), sources)
             return flat.to(dtype)
         args = [values[arg] for arg in node.args]
         if node.op is Part.BLOCK_PEAK:
@@ -103,10 +108,11 @@ class Flat:
             x, y = (arg if isinstance(arg, Tensor) else float(arg) for arg in args)
             sums = to_numpy(torch.where(self.inside, x * y, 0).sum(1))
             return np.bincount(self.owners, sums, len(self.rows))
-        places = (args[0] & self.inside).flatten().nonzero()[:capacity, 0]
-        scores, places = to_numpy(args[1].flatten()[places]), places.cpu().numpy()
-        owners = self.owners[places // BLOCK]
-        return np.stack([owners, places - BLOCK * self.first_rows[owners], scores], axis=1)
+        cells = (args[0] & self.inside).flatten().nonzero()[:capacity, 0]
+        scores, cells = to_numpy(args[1].flatten()[cells]), cells.cpu().numpy()
+        owners = self.owners[cells // BLOCK]
+        indices = self.start + cells - BLOCK * self.first_rows[owners]
+        return np.stack([owners, indices, scores], axis=1)
 
     def raw(self, buffer: str) -> list[Tensor]:
         """A buffer's tensors as the dtype that their bytes are read and written as."""
@@ -114,9 +120,12 @@ class Flat:
         is_recast = rounded and rounded.code_dtype != rounded.dtype
         return [x.view(rounded.code_dtype) for x in tensors] if rounded and is_recast else tensors
 
-    def parts(self, flat: Tensor, like: list[Tensor]) -> list[Tensor]:
+    def views(self, flat: Tensor, like: list[Tensor]) -> list[Tensor]:
         starts = (BLOCK * self.first_rows).tolist()
         return [flat.as_strided(x.shape, x.stride(), i) for x, i in zip(like, starts, strict=True)]
 
     def upload(self, column: Any) -> Tensor:
-        return torch.from_numpy(column[:, None]).to(self.device, non_blocking=True)
+        # Only CUDA has taken what it needs of ordinary memory when such a copy returns. Another
+        # device, such as MPS, would go on to read an array that has been freed.
+        is_safe = self.device.type == "cuda"
+        return torch.from_numpy(column[:, None]).to(self.device, non_blocking=is_safe)

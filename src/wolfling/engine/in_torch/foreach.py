@@ -27,7 +27,7 @@ _BOUNDS = {table.MINIMUM: ("clamp_max", np.inf), table.MAXIMUM: ("clamp_min", -n
 
 @dataclass(frozen=True)
 class ForeachCall:
-    """`result = foreach(name)(*fields, scalar)`, with nodes by their places in the program."""
+    """`result = foreach(name)(*fields, scalar)`, with nodes by their indices in the program."""
 
     name: str
     result: int
@@ -54,13 +54,11 @@ def calls_of(program: Program) -> list[ForeachCall] | None:
                 for name, fields, scalar in reversed(_select(node, uses)):
                     is_last_use = fields[0] is node or fields[0] not in needed
                     is_writable = fields[0].op is not Leaf.STORED or fields[0].data in final
-                    places = tuple(program.index_of[field] for field in fields)
-                    factor, in_place = (
-                        program.index_of[scalar] if scalar else None,
-                        is_last_use and is_writable,
-                    )
+                    indices = tuple(program.index_of[field] for field in fields)
+                    factor = program.index_of[scalar] if scalar else None
+                    in_place = is_last_use and is_writable
                     calls.append(
-                        ForeachCall(name, program.index_of[node], places, factor, in_place)
+                        ForeachCall(name, program.index_of[node], indices, factor, in_place)
                     )
                     needed.update(field for field in fields if field is not node)
     except _UnsupportedError:
@@ -68,10 +66,10 @@ def calls_of(program: Program) -> list[ForeachCall] | None:
     return calls[::-1]
 
 
-Step = tuple[str, tuple[Node, ...], Node | None]
+Choice = tuple[str, tuple[Node, ...], Node | None]
 
 
-def _select(node: Node, uses: Counter[Node]) -> list[Step]:
+def _select(node: Node, uses: Counter[Node]) -> list[Choice]:
     """Choose the calls for one node. A second one goes on from the first's result."""
     op, fields = node.op, tuple(node.fields)
     scalar = next((arg for arg in node.args if not arg.is_field), None)
@@ -79,8 +77,8 @@ def _select(node: Node, uses: Counter[Node]) -> list[Step]:
         raise _UnsupportedError
     if op in _UNARY:
         return [(_UNARY[op], fields, None)]
-    if op is table.ADD and not scalar and (steps := _decayed_sum(node, uses)):
-        return steps
+    if op is table.ADD and not scalar and (choices := _decayed_sum(node, uses)):
+        return choices
     if op is table.ADD and not scalar:
         fused = (_fused_sum(x, term, uses) for x, term in (fields, fields[::-1]))
         return [next(filter(None, fused), ("add", fields, None))]
@@ -101,7 +99,7 @@ def _scaled(product: Node, uses: Counter[Node]) -> tuple[Node, Node] | None:
     return product.fields[0], next(arg for arg in product.args if not arg.is_field)
 
 
-def _decayed_sum(node: Node, uses: Counter[Node]) -> list[Step] | None:
+def _decayed_sum(node: Node, uses: Counter[Node]) -> list[Choice] | None:
     """Match `x + (move − c·x)`, which is decoupled weight decay."""
     x, term = node.args
     if term.op is not table.SUB or uses[term] > 1 or len(term.fields) < 2:
@@ -113,7 +111,7 @@ def _decayed_sum(node: Node, uses: Counter[Node]) -> list[Step] | None:
     return [("shrink", (x,), decay[1]), (name, (node, *fields[1:]), factor)]
 
 
-def _fused_sum(x: Node, term: Node, uses: Counter[Node]) -> Step | None:
+def _fused_sum(x: Node, term: Node, uses: Counter[Node]) -> Choice | None:
     """Match `x + c·(y − x)`, `x + c·y·z`, `x + c·y/z` or `x + c·y`."""
     if found := _scaled(term, uses):
         y, factor = found
@@ -134,11 +132,11 @@ def run(calls: list[ForeachCall], scalars: Scalars, tensors: dict[str, list[Tens
     """Update the tensors, which are listed under the program's names for them."""
     program, working = scalars.program, working_dtype(scalars.program.dtype)
     values = {
-        place: tensors[node.data]
-        for place, node in enumerate(program.nodes)
+        index: tensors[node.data]
+        for index, node in enumerate(program.nodes)
         if node.op is Leaf.STORED and node.is_field
     }
-    last_use = {place: call for call in calls for place in call.fields}
+    last_use = {index: call for call in calls for index in call.fields}
     final = {
         n: program.index_of[node] for n, node in dict(program.assignments).items() if node.is_field
     }
@@ -146,12 +144,12 @@ def run(calls: list[ForeachCall], scalars: Scalars, tensors: dict[str, list[Tens
         scalar = (
             None if call.scalar is None else scalars.operand(program.nodes[call.scalar], working)
         )
-        values[call.result] = _make(call, [values[place] for place in call.fields], scalar)
-        for place in set(call.fields) - {call.result, *final.values()}:
-            if last_use[place] is call:
-                del values[place]
+        values[call.result] = _make(call, [values[index] for index in call.fields], scalar)
+        for index in set(call.fields) - {call.result, *final.values()}:
+            if last_use[index] is call:
+                del values[index]
     moved = {
-        name: values[place] for name, place in final.items() if values[place] is not tensors[name]
+        name: values[index] for name, index in final.items() if values[index] is not tensors[name]
     }
     for name, value in moved.items():
         if any(value is tensors[other] for other in moved):  # It is about to be overwritten.

@@ -80,7 +80,7 @@ def _ignores_zeros(program: Program) -> bool:
 
 @lru_cache(maxsize=256)
 def factor_on_gradient(program: Program) -> int | None:
-    """If all that a program does is `weight += factor·grad`, return the factor's place."""
+    """If all that a program does is `weight += factor·grad`, return the factor's index."""
     calls = foreach.calls_of(program) or []
     if len(calls) != 1 or calls[0].name != "add_scaled" or set(program.slots) != {"weight", "grad"}:
         return None

@@ -65,6 +65,6 @@ class Scalars:
             return np.array([state[node.data].item() for state in self.states], np.float64)
         if node.op is Leaf.CONSTANT or (len(self.entries) == 1 and node.op is not Leaf.NUMBER):
             return leaf_number(node, self.entries[0], self.arguments)
-        place = self.program.index_of[node]
-        own = ((entry.step.programs[self.phase].nodes[place], entry) for entry in self.entries)
+        index = self.program.index_of[node]
+        own = ((entry.step.programs[self.phase].nodes[index], entry) for entry in self.entries)
         return np.array([leaf_number(*pair, self.arguments) for pair in own])
