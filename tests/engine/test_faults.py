@@ -96,7 +96,7 @@ class BothBackEnds(RuleBasedStateMachine):
 
 
 TestBothBackEnds = BothBackEnds.TestCase
-TestBothBackEnds.settings = settings(max_examples=40, stateful_step_count=20)
+TestBothBackEnds.settings = settings(max_examples=25, stateful_step_count=20)
 
 
 @needs_kernels

@@ -3,6 +3,7 @@
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import llvmlite.binding as llvm
 import pytest
@@ -10,8 +11,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import (
-    ELEMENTWISE,
-    ON_SETS,
     SETS,
     feed,
     identical,
@@ -28,11 +27,13 @@ from wolfling.engine.cpu.kernel import write_module
 from wolfling.jit import compiler, threads
 
 LARGE = (70, 1001), (33,), (4097, 3)
-fused_builds = [one for one in ELEMENTWISE[::4] + ON_SETS if "auto" in one.id]
 
 
-@pytest.mark.parametrize("name", SETS)
-@pytest.mark.parametrize("method", ["frank-wolfe", "project"])
+@pytest.mark.parametrize(
+    ("name", "method"),
+    # A projection is the same call to torch code for every ball.
+    [*((name, "frank-wolfe") for name in SETS), ("Box", "project"), ("KSupport", "project")],
+)
 def test_fused_passes_match_plain_torch(name, method):
     def run(backend):
         options = {
@@ -55,7 +56,15 @@ def test_batches_of_a_large_group_match_plain_torch():
 
 
 @pytest.mark.parametrize(
-    "build", [one for one in fused_builds if not re.search("Lp|Group|Nuclear|Spectral", one.id)]
+    "build",
+    [
+        wf.FWAdaBound,
+        partial(wf.GSAdam, state_dtype=torch.int8),
+        partial(wf.Adam, state_dtype=torch.bfloat16, max_grad_norm=1, ema=0.9),
+        partial(wf.Adam, state_dtype=torch.int8, constraint=wf.L2Ball()),
+        partial(wf.SGD, constraint=wf.L1Ball()),
+        partial(wf.SGD, constraint=wf.KSupport(0.1)),
+    ],
 )
 def test_any_thread_count_gives_the_same_bits(build):
     results, generator = [], torch.get_rng_state()
@@ -97,7 +106,7 @@ os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) if child else 0)
 
 @settings(max_examples=60)
 @given(
-    size=st.sampled_from([1, 100, 16_385, 70_001]),
+    size=st.sampled_from([1, 100, 32_769, 70_001]),
     fraction=st.sampled_from([1e-9, 0.003, 0.05, 0.5, 0.999, 1]),
     pattern=st.sampled_from(["normal", "ties", "zeros", "sorted", "spikes"]),
     seed=st.integers(0, 99),
@@ -115,8 +124,14 @@ def test_the_sampled_threshold_is_exact(size, fraction, pattern, seed):
     assert topk.topk_stats(x, fraction) == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize("build", fused_builds[::3])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(
+    ("build", "dtype"),
+    [
+        (wf.FWAdaBound, torch.float32),
+        (partial(wf.GSAdam, state_dtype=torch.int8), torch.float16),
+        (partial(wf.AdamW, state_dtype=torch.bfloat16, constraint=wf.L1Ball()), torch.float32),
+    ],
+)
 def test_kernels_compile_and_vectorise_for_neon(build, dtype):
     optimizer = build(parameters(dtype=dtype))
     feed(optimizer, 1)

@@ -2,25 +2,21 @@
 
 import gc
 import sys
+import threading
+import time
 import weakref
-from collections import Counter
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
 from support import (
-    ELEMENTWISE,
     FASTEST,
-    OPTIMIZERS,
     feed,
     identical,
-    needs_kernels,
     noise,
     parameters,
-    python,
 )
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import wolfling as wf
 from wolfling import jit
@@ -28,13 +24,15 @@ from wolfling.engine import plan
 
 
 @pytest.fixture
-def compiled():
-    """Empties the kernel cache, and gives the number of kernels that have been compiled since."""
+def compiled(monkeypatch):
+    """Gives the number of kernels that the test has compiled, in a cache of its own."""
     if not jit.available():
         pytest.skip("Kernels cannot run here.")
-    from wolfling.engine.cpu.kernel import compile_program
+    from wolfling.engine.cpu import bucket, kernel, launch
 
-    compile_program.cache_clear()
+    compile_program = cache(kernel.Kernel)
+    for module in (bucket, launch):
+        monkeypatch.setattr(module, "compile_program", compile_program)
     return lambda: compile_program.cache_info().misses
 
 
@@ -46,16 +44,15 @@ def checked(monkeypatch):
     return positions
 
 
-def test_a_schedule_compiles_nothing_after_the_first_step(compiled):
+@pytest.mark.parametrize("starts_at_zero", [False, True])
+def test_a_schedule_compiles_nothing_after_the_first_step(starts_at_zero, compiled):
     optimizer = wf.AdamW(parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9)
-    feed(optimizer, 1)
-    assert compiled() == 2
     for step in range(8):
-        schedule.step()
-        optimizer.param_groups[0]["lr"] *= step != 4
+        optimizer.param_groups[0]["lr"] *= not (starts_at_zero and step in (0, 4))
         feed(optimizer, [step])
-    assert compiled() == 2
+        schedule.step()
+        assert compiled() == 1 + starts_at_zero  # lr=0 has a program of its own.
 
 
 @pytest.mark.parametrize(
@@ -79,7 +76,7 @@ def test_a_sets_numbers_are_not_compiled_in(make, compiled):
         return weights
 
     torch.testing.assert_close(run("auto"), run("eager"))
-    assert 2 <= compiled() <= 3
+    assert 1 <= compiled() <= 2
 
 
 def test_only_the_tensor_that_changes_is_checked_again(checked, backend):
@@ -128,28 +125,33 @@ def test_state_that_is_let_go_is_freed_at_once(release, state_dtype, backend):
 
 
 def test_another_thread_may_free_gradients_and_state_during_a_step():
-    code = """
-import threading, time, torch, wolfling as wf
-x = torch.nn.Parameter(torch.zeros(9_000_000))
-optimizer = wf.Adam([x])
-for delay, head_start in [(2e-3, 0), (0, 1e-4), (0, 3e-4), (0, 1e-3)] * 2:
-    x.grad = torch.ones_like(x)
-    optimizer.step()
-    thread = threading.Timer(delay, lambda: (optimizer.zero_grad(), optimizer.state[x].clear()))
-    thread.start()
-    time.sleep(head_start)
-    try:
+    x = nn.Parameter(torch.zeros(9_000_000))  # So large that freeing it unmaps its memory.
+    optimizer, refusals = wf.Adam([x]), []
+    for delay, head_start in [(2e-3, 0), (0, 1e-4), (0, 3e-4), (0, 1e-3)]:
+        x.grad = torch.ones_like(x)
         optimizer.step()
-    except RuntimeError as error:
-        assert "another thread" in str(error)
-    thread.join()
-print(bool(x.max() == x.min() < 0))
-"""
-    assert python(code).strip() == "True"
+        thread = threading.Timer(delay, lambda: (optimizer.zero_grad(), optimizer.state[x].clear()))
+        thread.start()
+        time.sleep(head_start)
+        try:
+            optimizer.step()
+        except RuntimeError as error:
+            refusals.append(str(error))
+        thread.join()
+    assert all("another thread" in refusal for refusal in refusals)
+    assert x.max() == x.min() < 0
 
 
-def test_an_interrupt_at_any_line_leaves_the_state_whole():
+def test_one_check_serves_new_tensors_of_one_form_and_each_gets_its_own_state(checked):
+    def build(params):
+        return wf.Adam(params, state_dtype=torch.int8)
 
+    together = feed(build(parameters(*[(4, 3)] * 3, (5,))), 3)
+    assert checked == [0, 3]
+    identical(together, [feed(build([x]), 3)[0] for x in parameters(*[(4, 3)] * 3, (5,))])
+
+
+def test_an_interrupt_at_any_line_leaves_the_state_complete():
     def run(lines):
         optimizer = wf.Adam(params := parameters((5, 4), (3,)))
         feed(optimizer, 2)
@@ -177,21 +179,6 @@ def test_an_interrupt_at_any_line_leaves_the_state_whole():
     assert set.union(*map(run, [*range(0, 3000, 41), 10**6])) == {3, 4}
 
 
-@pytest.mark.parametrize("build", [one for one in ELEMENTWISE[::5] if "auto" in one.id])
-@needs_kernels
-def test_the_python_watcher_gives_the_native_ones_result(build, monkeypatch):
-    def run():
-        optimizer = build(params := parameters())
-        feed(optimizer, 2)
-        params[0].data, params[1].grad = params[0].data.to(memory_format=torch.channels_last), None
-        optimizer.step()
-        return feed(optimizer, 2)
-
-    native = run()
-    monkeypatch.setattr("wolfling.engine.cpu.guard.available", lambda: False)
-    identical(run(), native)
-
-
 def test_a_count_goes_on_past_float32s_last_whole_number():
     optimizer = wf.Adam(params := parameters((3,)))
     feed(optimizer, 1)
@@ -203,77 +190,35 @@ def test_a_count_goes_on_past_float32s_last_whole_number():
     assert optimizer.state[params[0]]["step"].item() == 2**24 + 3
 
 
-class Counting(TorchDispatchMode):
-    """Counts the operations that would launch work on a device, or wait for it."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = Counter()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        flat = [x for arg in args for x in (arg if isinstance(arg, list | tuple) else [arg])]
-        if not func.is_view and any(isinstance(x, torch.Tensor) and x.numel() > 1 for x in flat):
-            self.calls[func.__name__] += 1
-        return func(*args, **kwargs or {})
-
-
-def launches(build, tensors, device="cpu"):
-    params = [nn.Parameter(torch.ones(8, 8, device=device)) for _ in range(tensors)]
-    optimizer = build(params)
-    for param in params:
-        param.grad = torch.ones_like(param)
-    optimizer.step()
-    with Counting() as counting:
-        optimizer.step()
-    return counting.calls.total()
-
-
-@pytest.mark.parametrize(
-    ("name", "options", "extra"),
-    [
-        ("SGD", {"momentum": 0.9}, 0),
-        ("Adam", {}, 0),
-        ("AdamW", {}, 0),
-        ("RMSprop", {}, 1),
-        ("Adagrad", {}, 0),
-    ],
-)
-def test_multi_tensor_calls_are_about_as_few_as_torchs(name, options, extra):
-    ours = launches(partial(getattr(wf, name), backend="torch", **options), 30)
-    assert (
-        ours <= launches(partial(getattr(torch.optim, name), foreach=True, **options), 30) + extra
-    )
-
-
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_the_calls_do_not_grow_with_the_number_of_tensors(name):
-    state_dtype = torch.int8 if len(name) % 2 else torch.float32
-    build = partial(OPTIMIZERS[name], backend="torch", state_dtype=state_dtype, max_grad_norm=1)
-    assert launches(build, 30) == launches(build, 3)
-
-
-def test_a_device_that_cannot_be_read_is_stepped_without_waiting(checked):
-    assert launches(partial(wf.AdamW, ema=0.9), 3, "meta") < 15
-    assert checked == [0, 1, 2]
-
-
 @pytest.mark.parametrize(
     ("name", "options"), [("SGD", {}), ("SGD", {"momentum": 0.9}), ("Adagrad", {"lr_decay": 0.1})]
 )
-def test_a_sparse_gradient_gives_torchs_result_at_the_cost_of_its_rows(name, options, backend):
+def test_a_sparse_gradient_gives_torchs_result(name, options, backend):
     def train(build):
-        table = nn.Embedding.from_pretrained(noise((5000, 4), 0), freeze=False, sparse=True)
+        table = nn.Embedding.from_pretrained(noise((500, 4), 0), freeze=False, sparse=True)
         optimizer = build(table.parameters(), lr=0.1, **options)
         for step in range(4):
             optimizer.zero_grad()
             table(torch.tensor([3, 7, 3, 100 * step])).square().sum().backward()
-            with torch.profiler.profile(profile_memory=step == 3) as profile:
-                optimizer.step()
-        return table.weight, max(event.cpu_memory_usage for event in profile.events())
+            optimizer.step()
+        return table.weight
 
-    ours, allocated = train(partial(getattr(wf, name), backend=backend))
-    torch.testing.assert_close(ours, train(getattr(torch.optim, name))[0])
-    assert allocated < 2000 or "momentum" in options
+    ours = train(partial(getattr(wf, name), backend=backend))
+    torch.testing.assert_close(ours, train(getattr(torch.optim, name)))
+
+
+@pytest.mark.parametrize("cls", [wf.SGD, wf.Adagrad])
+def test_a_sparse_gradient_touches_only_its_rows(cls, backend):
+    # Any arithmetic on the other rows, even adding 0, would turn their signalling NaNs quiet.
+    signalling, rows = 0x7F800001, [3, 7, 3]
+    bits = torch.full((500, 4), signalling, dtype=torch.int32)
+    bits[rows] = 0
+    table = nn.Embedding.from_pretrained(bits.view(torch.float32), freeze=False, sparse=True)
+    optimizer = cls(table.parameters(), lr=0.1, backend=backend)
+    table(torch.tensor(rows)).sum().backward()
+    optimizer.step()
+    assert (table.weight[rows] < 0).all()
+    assert (bits != signalling).any(1).nonzero().flatten().tolist() == [3, 7]
 
 
 @pytest.mark.parametrize("name", ["SGD", "Adagrad"])

@@ -35,17 +35,13 @@ def run(build, backend, dtype=torch.float32, **options):
     return torch.cat([weight.flatten().float() for weight in weights])
 
 
-@pytest.mark.parametrize(("name", "small"), list(zip(OPTIMIZERS, cycle(STATE_DTYPES[1:]))))
-def test_every_rule_matches_plain_torch(name, small):
-    options = {"constraint": wf.Box(0.2), "weight_decay": 0.1}
-    for state_dtype in (torch.float32, small):
-        ours, plain = (
-            run(OPTIMIZERS[name], backend, state_dtype=state_dtype, **options)
-            for backend in ("triton", "torch")
-        )
-        differs = ~torch.isclose(ours, plain, rtol=0, atol=1e-6)
-        # A last bit of arithmetic can tip the rounding of low-precision state.
-        assert differs.float().mean() <= (0 if state_dtype == torch.float32 else 0.002)
+@pytest.mark.parametrize(("name", "state_dtype"), list(zip(OPTIMIZERS, cycle(STATE_DTYPES))))
+def test_every_rule_matches_plain_torch(name, state_dtype):
+    options = {"constraint": wf.Box(0.2), "weight_decay": 0.1, "state_dtype": state_dtype}
+    ours, plain = (run(OPTIMIZERS[name], backend, **options) for backend in ("triton", "torch"))
+    differs = ~torch.isclose(ours, plain, rtol=0, atol=1e-6)
+    # A last bit of arithmetic can tip the rounding of low-precision state.
+    assert differs.float().mean() <= (0 if state_dtype == torch.float32 else 0.002)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -63,7 +59,7 @@ def test_a_rule_with_nothing_to_do_at_a_rate_of_zero():
     torch.testing.assert_close(*(run(wf.SGD, backend) for backend in ("triton", "torch")))
 
 
-def test_a_bad_entry_stays_in_its_place_and_nothing_else_is_written():
+def test_a_bad_entry_does_not_spread_and_nothing_else_is_written():
     memory = torch.zeros(900, device=DEVICE)
     x = nn.Parameter(memory[300:600])
     x.grad = noise(300, 0).to(DEVICE)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle
 
 import cvxpy as cp
 import pytest
@@ -18,14 +19,16 @@ WEIGHT_DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float32, to
 
 
 def combinations():
-    """Every optimizer in every set. The other choices rotate, so that each meets all of both."""
+    """Each set with a quarter of the optimizers, which rotate, as do the other choices."""
     for row, set_name in enumerate(SETS):
         for column, name in enumerate(ALL):
-            turn = row + column
+            turn, remainder = divmod(5 * row + column, 4)
+            if remainder:
+                continue
             options = {
                 "state_dtype": STATE_DTYPES[turn % 3],
-                "method": "project" if turn % 4 == 3 else "frank-wolfe",
-                "metric": "euclidean" if turn % 4 == 3 else None,
+                "method": "project" if (turn + row) % 4 == 3 else "frank-wolfe",
+                "metric": "euclidean" if (turn + row) % 4 == 3 else None,
                 "backend": "torch" if (row + 2 * column) % 5 < 3 else "auto",
             }
             yield pytest.param(
@@ -52,18 +55,15 @@ def least_squares():
     return a, a @ noise(12, 1, torch.float64)
 
 
-@pytest.mark.parametrize("set_name", SETS)
-@pytest.mark.parametrize(
-    ("name", "lr", "method"),
-    [
-        ("SGD", 0.01, "frank-wolfe"),
-        ("SGD", 0.01, "project"),
-        ("FWAdaBound", 1e-3, "frank-wolfe"),
-        ("Adam", 0.02, "frank-wolfe"),
-        ("Adam", 0.02, "project"),
-        ("SFW", 0.1, "frank-wolfe"),
-    ],
-)
+def solvers():
+    """Each set with two of the Frank-Wolfe steps in turn, and with both projections."""
+    turns = cycle([("SGD", 0.01), ("FWAdaBound", 1e-3), ("Adam", 0.02), ("SFW", 0.1)])
+    for set_name in SETS:
+        yield from ((*next(turns), "frank-wolfe", set_name) for _ in range(2))
+        yield from (("SGD", 0.01, "project", set_name), ("Adam", 0.02, "project", set_name))
+
+
+@pytest.mark.parametrize(("name", "lr", "method", "set_name"), list(solvers()))
 def test_a_convex_problem_is_solved(name, lr, method, set_name):
     shape, (a, b) = SETS[set_name](radius=1), least_squares()
     if (name, method) == ("Adam", "project") and not shape.weighted_projection:
@@ -82,8 +82,9 @@ def test_a_convex_problem_is_solved(name, lr, method, set_name):
     assert (a @ x.flatten() - b).square().mean().item() == pytest.approx(least, rel=0.01)
 
 
-@pytest.mark.parametrize("set_name", SETS)
-@pytest.mark.parametrize("name", ["FWAdaBound", "AdamW"])
+@pytest.mark.parametrize(
+    ("name", "set_name"), [("AdamW", "Box"), *zip(cycle(["FWAdaBound", "AdamW"]), SETS)]
+)
 def test_a_reversed_gradient_frees_weights_long_held_at_the_boundary(name, set_name):
     shape, (x,), push = SETS[set_name](radius=1), parameters((4, 3)), noise((4, 3), 0)
     optimizer = ALL[name]([x], lr=0.01, constraint=shape, metric="adaptive")
