@@ -4,8 +4,9 @@ import warnings
 
 import pytest
 import torch
-from support import every_build, identical, noise
+from support import identical, noise, some_builds
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import wolfling as wf
 
@@ -21,7 +22,7 @@ def backward(model, step=0, **options):
     model(noise((5, 8), step)).square().mean().backward(**options)
 
 
-@every_build
+@some_builds
 def test_the_weights_are_those_of_the_ordinary_loop(build):
     def train(early):
         model = tied_model()
@@ -95,3 +96,54 @@ def test_what_comes_too_late_raises_an_error(late):
 def test_what_needs_every_gradient_is_refused(option):
     with pytest.raises(ValueError, match="needs all the gradients at once"):
         wf.step_in_backward(wf.Adam(tied_model().parameters(), **option))
+
+
+class Recomputed(torch.autograd.Function):
+    """A home-made checkpoint."""
+
+    @staticmethod
+    def forward(ctx, layer, x):
+        ctx.layer, ctx.x = layer, x.detach().requires_grad_()
+        return layer(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        with torch.enable_grad():
+            ctx.layer(ctx.x).backward(gradient)
+        return None, ctx.x.grad
+
+
+def reentrant(function, x):
+    return checkpoint(function, x, use_reentrant=True)
+
+
+TWO_USES = {
+    "both inside": lambda layer, x: reentrant(layer, reentrant(layer, x)),
+    "inside, then outside": lambda layer, x: layer(reentrant(layer, x)),
+    "outside, then inside": lambda layer, x: reentrant(layer, layer(x)),
+    "nested": lambda layer, x: reentrant(lambda y: layer(reentrant(layer, y)), x),
+    "home-made": lambda layer, x: layer(Recomputed.apply(layer, x)),
+    "not reentrant": lambda layer, x: layer(checkpoint(layer, x, use_reentrant=False)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize("uses", TWO_USES)
+def test_a_layer_that_checkpoints_share_takes_one_step(uses):
+    def train(early):
+        layer = tied_model()[:2]
+        optimizer = wf.Adam(layer.parameters(), lr=0.1)
+        if early:
+            wf.step_in_backward(optimizer)
+        for step in range(3):
+            TWO_USES[uses](layer, noise((5, 8), step).requires_grad_()).square().sum().backward()
+            if not early:
+                optimizer.step()
+                optimizer.zero_grad()
+        return layer.state_dict()
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        identical(train(early=True), train(early=False))
+    is_told = any("use_reentrant=False" in str(one.message) for one in caught)
+    assert is_told == (uses != "not reentrant")

@@ -85,13 +85,8 @@ def has_left_its_scales(state: Stored, name: str) -> bool:
     return known[1]() is not codes or known[2] != private.version(codes)
 
 
-def guarded(state: Stored) -> Stored:
-    """Give int8 codes a leading dimension, so that torch fails where it takes them for values."""
-    return {name: x[None] if scales_of(name) in state else x for name, x in state.items()}
-
-
 def unguard(state: Stored, param: Tensor) -> None:
-    """Undo `guarded`, in place. Some tools copy a checkpoint's state past the loader."""
+    """Drop the leading dimension of saved codes, in place. Some tools go past the loader."""
     for name, value in state.items():
         is_codes = isinstance(value, Tensor) and value.dtype == torch.int8
         if is_codes and value.shape == (1, *real(param).shape):

@@ -1,7 +1,7 @@
 """Stepping inside the backward pass, so that the gradients never all exist at once."""
 
-import ctypes
 import sys
+import warnings
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -9,16 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from wolfling import heap
+from wolfling._compat import autograd
 from wolfling._compat.optimizers import note_step
 from wolfling._compat.tensors import tensor_without_memory
 from wolfling.optim import wrappers
 from wolfling.optim.base import Optimizer
-
-# glibc seldom reuses the place of a freed tensor for the next one of its size, as aligning that
-# takes a few bytes more. Unless the pages are handed back, the peak is as if nothing were freed.
-_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
-_TRIM_EVERY = 1 << 25  # Bytes of gradients. Each page that is handed back costs a fault later.
-_LARGE = 1 << 22
 
 
 def step_in_backward(optimizer: Optimizer) -> ExitStack:
@@ -29,6 +25,10 @@ def step_in_backward(optimizer: Optimizer) -> ExitStack:
     `step` would come too late, so it raises an error: each `.grad` holds a marker that takes no
     memory and refuses to be clipped, unscaled or read.
 
+    Under Hugging Face's `Trainer`, pass `optimizers=(optimizer, None)` and set `max_grad_norm=0`.
+    Under checkpointing, pass `use_reentrant=False`: with the reentrant kind, no gradient is known
+    to be complete until the backward pass ends, so the steps wait for that.
+
     Args:
         optimizer: One of this library's.
 
@@ -36,7 +36,7 @@ def step_in_backward(optimizer: Optimizer) -> ExitStack:
         A context manager. Leaving it, or calling its `close`, restores ordinary steps.
 
     Raises:
-        ValueError: The optimizer has `max_grad_norm` or `sparsity`, which need every gradient.
+        ValueError: The optimizer has `max_grad_norm` or a `Sparsity`, which need every gradient.
         RuntimeError: Here, if there are several processes. In `backward`, under
             `create_graph=True`. In `step`, if a tensor has had two gradients since the last call.
 
@@ -48,6 +48,7 @@ def step_in_backward(optimizer: Optimizer) -> ExitStack:
         >>> int(optimizer.state[model.weight]["step"])
         1
     """
+    optimizer = wrappers.unwrapped(optimizer)
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"step_in_backward needs a wolfling optimizer, not {type(optimizer)}")
     if optimizer._early_step:
@@ -59,6 +60,7 @@ def step_in_backward(optimizer: Optimizer) -> ExitStack:
     for group in optimizer.param_groups:
         wrappers.check_one_at_a_time(group)
 
+    heap.forget_peak()
     undo, steps = ExitStack(), _EarlySteps(optimizer)
     optimizer._early_step = steps.finish_iteration
     optimizer._groups.checks.append(wrappers.check_one_at_a_time)
@@ -74,16 +76,28 @@ def step_in_backward(optimizer: Optimizer) -> ExitStack:
 
 
 class SpentGradient(Tensor):
-    """Stands in `.grad` for a gradient that has been used and freed."""
+    """Stands in `.grad` for a gradient that has been used and freed.
+
+    Attributes:
+        kept_norm: Its norm, if that was taken. `Trainer` logs it, by clipping with no limit.
+    """
+
+    kept_norm: Tensor | None = None
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if "zero_" in func.__name__:  # `zero_grad(set_to_none=False)` does no harm.
-            return args[0] if isinstance(args[0], Tensor) else None
+        marker, name = args[0], func.__name__
+        if "zero_" in name:  # `zero_grad(set_to_none=False)` does no harm.
+            return marker if isinstance(marker, Tensor) else None
+        if getattr(marker, "kept_norm", None) is not None and autograd.is_clipping_to_infinity():
+            if name.startswith("linalg_vector_norm") and tuple(args[1:]) in ((), (2,)):
+                return marker.kept_norm
+            if name.startswith("mul_"):
+                return marker
         raise RuntimeError(
             "step_in_backward has already stepped with this gradient and freed it, so it is too "
-            "late to clip, unscale or read it: close step_in_backward, or leave out "
-            "clip_grad_norm_ and GradScaler"
+            "late to clip, unscale or read it: close step_in_backward, or leave out GradScaler and "
+            "clip_grad_norm_ (under Trainer, set max_grad_norm=0)"
         )
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -96,27 +110,59 @@ def _clear_marker(param: Tensor, grad: object = None) -> None:
 
 
 class _EarlySteps:
-    """The steps that have been taken since `optimizer.step()` was last called."""
+    """Takes the steps that the hooks ask for.
+
+    Attributes:
+        counts: Each tensor's steps since `optimizer.step()` was last called.
+        waiting: The tensors whose steps wait for the backward pass to end, with their groups.
+    """
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
         self.counts: dict[Tensor, int] = {}
-        self.freed = 0
+        self.waiting: dict[Tensor, int] = {}
+        self._backward, self._must_wait = -1, False
 
     def take(self, group: int, param: Tensor) -> None:
         if torch.is_grad_enabled():
             raise RuntimeError(
                 "step_in_backward changes weights that create_graph=True still needs"
             )
-        if param.grad is None:
+        if (backward := autograd.current_backward()) != self._backward:
+            self._backward = backward
+            self._begin_backward()
+        if self._must_wait:
+            self.waiting[param] = group
+        else:
+            self._step(group, param)
+
+    def _begin_backward(self) -> None:
+        """A reentrant checkpoint hides its layers, so any weight may yet be read and added to."""
+        self._must_wait = autograd.is_reentrant()
+        if self._must_wait:
+            autograd.after_outermost_backward(self._step_waiting)
+            warnings.warn(
+                "step_in_backward saves no memory under reentrant checkpointing, as its steps wait "
+                "for the backward pass to end: pass use_reentrant=False",
+                stacklevel=1,
+            )
+
+    def _step_waiting(self) -> None:
+        waiting, self.waiting = self.waiting, {}
+        for param, group in waiting.items():
+            self._step(group, param)
+
+    def _step(self, group: int, param: Tensor) -> None:
+        if (grad := param.grad) is None or type(grad) is SpentGradient:
             return
         self.optimizer._advance((group, param))
-        param.grad = tensor_without_memory(SpentGradient, param.grad)
-        if param.is_cpu and param.nbytes >= _LARGE and _trim_heap:
-            self.freed += param.nbytes
-            if self.freed >= _TRIM_EVERY:
-                self.freed = 0
-                _trim_heap(0)
+        marker = tensor_without_memory(SpentGradient, grad)
+        if "transformers.trainer" in sys.modules and not grad.is_sparse:  # No other loop pays.
+            marker.kept_norm = torch.linalg.vector_norm(grad)
+        param.grad = marker
+        del grad
+        if param.is_cpu:
+            heap.limit_slack(param.nbytes)
         self.counts[param] = self.counts.get(param, 0) + 1
         note_step(self.optimizer)
 

@@ -1,0 +1,83 @@
+"""Private parts of autograd: what the running backward pass is, and what it has left to do."""
+
+import inspect
+import math
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.autograd.function import BackwardCFunction
+
+
+def current_backward() -> int:
+    """Return a number that tells this backward pass from any other, nested ones included."""
+    return torch._C._current_graph_task_id()
+
+
+def is_reentrant() -> bool:
+    """Whether the running backward pass is inside another, or may start one of its own."""
+    return bool(_running_nodes()) or any(map(_may_reenter, _nodes_of_running_passes()))
+
+
+def after_outermost_backward(callback: Callable[[], None]) -> None:
+    """Call something once the backward pass that the user has started is over."""
+    engine = torch.autograd.Variable._execution_engine
+    if not (running := _running_nodes()):
+        engine.queue_callback(callback)
+        return
+
+    def queue(gradients: object) -> None:  # It runs in the outermost pass, as their nodes do.
+        for handle in handles:
+            handle.remove()
+        engine.queue_callback(callback)
+
+    followers = [node for node, _ in running[-1].next_functions if node is not None]
+    handles = [node.register_prehook(queue) for node in followers]
+
+
+def is_clipping_to_infinity() -> bool:
+    """Whether the caller is `clip_grad_norm_` with no limit, which is how some measure a norm."""
+    frames = _frames(inspect.currentframe(), "torch.nn.utils.clip_grad")
+    return any(frame.f_locals.get("max_norm") == math.inf for frame in frames)
+
+
+def _frames(frame: FrameType | None, module: str) -> Iterator[FrameType]:
+    """Yield the frames of a module's code among a frame and its callers."""
+    while frame:
+        if frame.f_globals.get("__name__") == module:
+            yield frame
+        frame = frame.f_back
+
+
+def _running_nodes() -> list[Any]:
+    """Return the custom functions whose `backward` this thread is in, the outermost last."""
+    frames = _frames(inspect.currentframe(), "torch.autograd.function")
+    owners = (frame.f_locals.get("self") for frame in frames)
+    return [owner for owner in owners if isinstance(owner, BackwardCFunction)]
+
+
+def _nodes_of_running_passes() -> Iterator[Any]:
+    """Yield the nodes of every pass. On a GPU, another thread than this one has started it."""
+    pending: list[Any] = []
+    for innermost in sys._current_frames().values():
+        for frame in _frames(innermost, "torch.autograd.graph"):
+            roots = frame.f_locals.get("t_outputs", ())
+            pending += [root.grad_fn if torch.is_tensor(root) else root.node for root in roots]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            yield node
+            pending += [follower for follower, _ in node.next_functions]
+
+
+def _may_reenter(node: Any) -> bool:
+    """Whether a node is a checkpoint of any library's, or has code that calls some `backward`."""
+    if not isinstance(node, BackwardCFunction):
+        return False
+    function = node._forward_cls  # type: ignore[attr-defined]
+    code = getattr(inspect.unwrap(function.backward), "__code__", None)
+    calls_backward = code is not None and "backward" in code.co_names
+    return calls_backward or "checkpoint" in function.__name__.lower()
