@@ -24,6 +24,12 @@ def seeded_on_one_thread():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def without_mps(monkeypatch):
+    """Trainers pick MPS where they find it, and the tests expect the CPU's results."""
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+
+
 @pytest.fixture(params=["auto", "torch"])
 def backend(request):
     return request.param

@@ -54,7 +54,9 @@ def case(name, backend, state_dtype, set_name=None):
     constraint = {"constraint": SETS[set_name]()} if set_name else {}
     build = partial(OPTIMIZERS[name], backend=backend, state_dtype=state_dtype, **constraint)
     label = f"{name}-{backend}-{str(state_dtype).removeprefix('torch.')}-{set_name}"
-    return pytest.param(build, id=label.removesuffix("-None"))
+    label = label.removesuffix("-None")
+    # One test process takes all the cases of a build, and so compiles its kernels once.
+    return pytest.param(build, id=label, marks=pytest.mark.xdist_group(label))
 
 
 # Every pair of optimizer, back end and state type occurs, and so does every pair with a set.
@@ -78,7 +80,35 @@ ON_MATRICES = [
     for backend, dtype, name in [("auto", torch.float32, "float32"), ("torch", torch.int8, "int8")]
 ]
 every_build = pytest.mark.parametrize("build", ELEMENTWISE + ON_SETS + ON_MATRICES)
+"""For what depends on a rule's or a set's own code and state."""
 every_elementwise_build = pytest.mark.parametrize("build", ELEMENTWISE)
+
+
+def among(cases, *labels):
+    by_label = {one.id: one for one in cases}
+    return [by_label[label] for label in labels]
+
+
+# These dozen have every back end, state type and method, the factor and the rules with a barrier.
+SOME_ELEMENTWISE = among(
+    ELEMENTWISE,
+    "SGD-auto-float32",
+    "Adam-torch-int8",
+    "AdamW-auto-int8",
+    "NAdam-torch-bfloat16",
+    "GSRMSprop-auto-bfloat16",
+    "FWAdaBound-auto-float32",
+)
+SOME_ON_SETS = among(
+    ON_SETS,
+    "AdamW-auto-int8-L2Ball",
+    "FWAdaBound-torch-float32-KSparse",
+    "SGD-auto-float32-GroupKSupport",
+    "SGD-auto-float32-SpectralBall",
+)
+some_builds = pytest.mark.parametrize("build", SOME_ELEMENTWISE + SOME_ON_SETS + ON_MATRICES)
+"""For torch's protocol, which every build follows with the same code."""
+some_elementwise_builds = pytest.mark.parametrize("build", SOME_ELEMENTWISE)
 
 
 def noise(shape, seed, dtype=torch.float32):
@@ -108,6 +138,15 @@ def feed(optimizer, steps, arrange=lambda grad: grad):
 
 def identical(one, other):
     torch.testing.assert_close(one, other, rtol=0, atol=0, equal_nan=True)
+
+
+def move_error(result, expected, start):
+    """How far some weights are from those expected, as a share of the move that led to those."""
+    result, expected, start = (
+        torch.cat([x.detach().flatten() for x in ([one] if torch.is_tensor(one) else one)])
+        for one in (result, expected, start)
+    )
+    return float((result - expected).norm() / (expected - start).norm())
 
 
 def snapshot(optimizer):

@@ -1,9 +1,11 @@
 """What each process of `test_distributed` runs. It saves its results for the test to judge."""
 
 import copy
+import sys
 from functools import partial
 
 import torch
+import torch._dynamo
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from support import SETS, noise
@@ -32,6 +34,12 @@ CASES = {
     **{name: (wf.SGD, SMOOTH | {"constraint": make()}) for name, make in SETS.items()},
 }
 RESUMED = ["sparse", "Muon", "FWAdaBound", "NAdam, bf16", "KSupport", "SpectralKSupport"]
+TRAININGS = {
+    2: [("ddp", name) for name in [*RESUMED, "FWAdaBound, int8", "clipped"]]
+    + [("zero", name) for name in CASES],
+    3: [("fsdp", name) for name in CASES],
+}
+"""What each number of processes runs. DDP hides itself from an optimizer, so it needs few cases."""
 
 
 def network():
@@ -125,6 +133,17 @@ def removing(run, wrap=lambda model: model, folder=None):
     return run(model, optimizer, range(1, 4))
 
 
+def averaging(run, model):
+    """Evaluate the weights and then their average, in the middle of a run."""
+    optimizer, x = wf.SGD(model.parameters(), lr=0.1, ema=0.9), noise((3, 5), 0, torch.float64)
+    run(model, optimizer, range(3))
+    with torch.no_grad():
+        plain = model(x)
+        with optimizer.averaged(model):
+            averaged = model(x)
+    return plain, averaged, run(model, optimizer, range(3, 5))
+
+
 def outcome(function, *args):
     try:
         return function(*args)
@@ -132,21 +151,33 @@ def outcome(function, *args):
         return str(error)
 
 
-def main(rank, world, folder):
+def main(folder):
+    """Start three processes. Where they can be forked, they share these slow imports."""
+    method = "fork" if sys.platform == "linux" else "spawn"
+    torch.multiprocessing.start_processes(take_part, (folder,), 3, start_method=method)
+
+
+def take_part(rank, folder):
+    """Two processes work together, and then the third joins them."""
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{folder}/store{world}", rank=rank, world_size=world)
+    for world in (2, 3):
+        if rank < world:
+            work(rank, world, folder)
+
+
+def work(rank, world, folder):
+    store = dist.FileStore(f"{folder}/store{world}", world)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=world)
     run = partial(train, rank=rank, world=world)
-    results = {
-        (way.__name__, name): outcome(way, run, *case)
-        for way in (ddp, zero, fsdp)
-        for name, case in CASES.items()
-    }
+    ways = {"ddp": ddp, "zero": zero, "fsdp": fsdp}
+    results = {(way, name): outcome(ways[way], run, *CASES[name]) for way, name in TRAININGS[world]}
     results |= {("resumed", name): checkpointed(run, name, f"{folder}/{name}") for name in RESUMED}
     shard = partial(fully_shard, mesh=init_device_mesh("cpu", (world,)))
     results["channels"] = [
         removing(run, DistributedDataParallel),
         removing(run, shard, f"{folder}/channels{world}"),
     ]
+    results["averaged"] = averaging(run, sharded_network())
     results["inspected"] = inspected(run)
     results["early"] = outcome(wf.step_in_backward, wf.SGD(network().parameters()))
     torch.save(results, f"{folder}/{world}-{rank}.pt")

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 from accelerate.state import AcceleratorState
-from support import identical, noise
+from lightning.pytorch.core.optimizer import LightningOptimizer
+from support import feed, identical, noise
 from torch import nn
 
 import wolfling as wf
@@ -32,27 +33,39 @@ def error_of(model, width):
 
 def test_hugging_faces_trainer_learns_and_resumes(tmp_path):
     train = example("hugging_face_trainer")
-    whole, resumed = train(tmp_path), train(tmp_path, f"{tmp_path}/checkpoint-10")
-    identical(resumed.model.state_dict(), whole.model.state_dict())
-    first, *_, last = (entry["loss"] for entry in whole.state.log_history if "loss" in entry)
+    full, resumed = train(tmp_path), train(tmp_path, f"{tmp_path}/checkpoint-10")
+    identical(resumed.model.state_dict(), full.model.state_dict())
+    first, *_, last = (entry["loss"] for entry in full.state.log_history if "loss" in entry)
     assert last < 0.6 * first
-    assert [group["weight_decay"] for group in whole.optimizer.param_groups] == [0.01, 0]
+    assert [group["weight_decay"] for group in full.optimizer.param_groups] == [0.01, 0]
     assert all(state["exp_avg"].dtype == torch.int8 for state in resumed.optimizer.state.values())
 
 
 def test_accelerate_learns_and_resumes(tmp_path):
     train = example("accelerate_loop")
-    whole, resumed = train(tmp_path), train(tmp_path, resume=True)
-    identical(resumed.state_dict(), whole.state_dict())
-    assert error_of(whole, 8) < 0.3
+    full, resumed = train(tmp_path), train(tmp_path, resume=True)
+    identical(resumed.state_dict(), full.state_dict())
+    assert error_of(full, 8) < 0.3
 
 
 @pytest.mark.filterwarnings("ignore:::lightning")
 def test_lightning_learns_and_resumes(tmp_path):
     train = example("lightning_module")
-    whole, resumed = train(tmp_path), train(tmp_path, f"{tmp_path}/epoch=0.ckpt")
-    identical(resumed.state_dict(), whole.state_dict())
-    assert error_of(wf.prune(whole.layers, 0.9), 32) < 0.3
+    full, resumed = train(tmp_path), train(tmp_path, f"{tmp_path}/epoch=0.ckpt")
+    identical(resumed.state_dict(), full.state_dict())
+    assert error_of(wf.prune(full.layers, 0.9), 32) < 0.3
+
+
+def test_lightnings_wrapper_reaches_the_optimizer_itself():
+    model = nn.Linear(3, 1)
+    optimizer = wf.Adam(model.parameters(), ema=0.9)
+    feed(optimizer, 1)
+    with LightningOptimizer(optimizer).averaged(model), pytest.raises(RuntimeError, match="leave"):
+        optimizer.step()
+    with wf.step_in_backward(LightningOptimizer(optimizer)):
+        model(torch.ones(3)).backward()
+        optimizer.step()
+    assert optimizer.state[model.weight]["step"] == 2
 
 
 def share_of_zeros(model):
@@ -62,23 +75,23 @@ def share_of_zeros(model):
 
 def test_hugging_faces_trainer_ends_with_a_sparse_best_model(tmp_path):
     train = example("sparse_hugging_face_trainer")
-    whole, resumed = train(tmp_path), train(tmp_path, f"{tmp_path}/checkpoint-6")
-    identical(resumed.model.state_dict(), whole.model.state_dict())
-    assert whole.optimizer_cls_and_kwargs[1]["sparsity"].total_steps == whole.state.global_step
-    assert min(entry["step"] for entry in whole.state.log_history) == 12
-    assert share_of_zeros(whole.model) == 0.8
-    assert whole.state.best_metric < 2
+    full, resumed = train(tmp_path), train(tmp_path, f"{tmp_path}/checkpoint-6")
+    identical(resumed.model.state_dict(), full.model.state_dict())
+    assert full.optimizer_cls_and_kwargs[1]["sparsity"].total_steps == full.state.global_step
+    assert min(entry["step"] for entry in full.state.log_history) == 12
+    assert share_of_zeros(full.model) == 0.8
+    assert full.state.best_metric < 2
 
 
 @pytest.mark.filterwarnings("ignore:::lightning")
 def test_lightning_ends_with_a_sparse_best_model(tmp_path):
     train = example("sparse_lightning_module")
-    whole, resumed = train(tmp_path), train(tmp_path, f"{tmp_path}/epoch=0.ckpt")
-    identical(resumed.model.state_dict(), whole.model.state_dict())
-    for path, loss in whole.checkpoint_callback.best_k_models.items():
-        model = type(whole.model).load_from_checkpoint(path, weights_only=True)
+    full, resumed = train(tmp_path), train(tmp_path, f"{tmp_path}/epoch=0.ckpt")
+    identical(resumed.model.state_dict(), full.model.state_dict())
+    for path, loss in full.checkpoint_callback.best_k_models.items():
+        model = type(full.model).load_from_checkpoint(path, weights_only=True)
         assert (share_of_zeros(model) == 0.9) == bool(loss.isfinite())
-    assert error_of(whole.model.layers, 32) < 0.1
+    assert error_of(full.model.layers, 32) < 0.1
 
 
 @pytest.mark.parametrize("compiled", ["nothing", "model", "step"])

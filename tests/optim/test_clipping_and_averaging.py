@@ -5,13 +5,25 @@ import math
 
 import pytest
 import torch
-from support import ELEMENTWISE, ON_SETS, feed, identical, noise, parameters, params_of, snapshot
+from support import (
+    ELEMENTWISE,
+    ON_SETS,
+    among,
+    feed,
+    identical,
+    noise,
+    parameters,
+    params_of,
+    snapshot,
+)
 from torch import nn
 
 import wolfling as wf
 
-some_builds = pytest.mark.parametrize(
-    "build", [one for one in ELEMENTWISE[::2] + ON_SETS[::4] if "float32" in one.id]
+full_precision_builds = pytest.mark.parametrize(
+    "build",
+    among(ELEMENTWISE, "SGD-auto-float32", "GSRMSprop-torch-float32", "FWAdaBound-auto-float32")
+    + among(ON_SETS, "AdamW-torch-float32-L2Ball", "SGD-auto-float32-GroupKSupport"),
 )
 
 
@@ -19,7 +31,7 @@ def two_groups():
     return [{"params": parameters()}, {"params": parameters((9, 2), dtype=torch.float64)}]
 
 
-@some_builds
+@full_precision_builds
 def test_clipping_is_clip_grad_norm_over_all_groups(build):
     fused, separate = build(two_groups(), max_grad_norm=30), build(two_groups())
     for step, size in enumerate([1, 3, 0.1, 5]):
@@ -54,7 +66,7 @@ def test_a_value_out_of_range_is_named(name, value):
         wf.SGD(parameters(), **{name: value})
 
 
-@some_builds
+@full_precision_builds
 def test_the_average_is_corrected_for_its_start_and_saved(build):
     """It rests at lr=0, and goes on for a tensor that has lost its gradient."""
     model = nn.ParameterList(parameters())
@@ -109,3 +121,17 @@ def test_averaged_names_what_is_missing():
         optimizer.averaged(nn.Linear(1, 1)),
     ):
         pass
+
+
+def test_one_autocast_block_sees_the_average_and_then_the_weights():
+    model, x = nn.Linear(3, 4), noise((5, 3), 0)
+    optimizer = wf.SGD(model.parameters(), lr=1, ema=0.9)
+    feed(optimizer, 3)
+    with optimizer.averaged(model), torch.autocast("cpu"):
+        expected = model(x)
+    with torch.autocast("cpu"):
+        before = model(x)
+        with optimizer.averaged(model):
+            identical(model(x), expected)
+        identical(model(x), before)
+    assert not torch.equal(before, expected)

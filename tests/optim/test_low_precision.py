@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import OPTIMIZERS, feed, noise, parameters
+from support import OPTIMIZERS, feed, move_error, noise, parameters
 from torch import nn
 
 import wolfling as wf
@@ -112,14 +112,21 @@ def test_small_state_finds_the_same_point_on_a_balls_edge(state_dtype):
     assert distance(state_dtype) < distance(torch.float32) + 0.25
 
 
+RATES = {"SGD": 0.01, "Adagrad": 0.01, "Adadelta": 1.0}
+
+
 @small_states
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_small_state_trains_as_full_state_does(name, state_dtype):
-    def loss_after(dtype):
-        (x,), target = parameters((2000,)), 0.1 * noise(2000, 5)
-        optimizer = OPTIMIZERS[name]([x], state_dtype=dtype)
+    (start,), target = parameters((2000,)), 0.1 * noise(2000, 5)
+
+    def trained(dtype):
+        (x,) = parameters((2000,))
+        optimizer = OPTIMIZERS[name]([x], lr=RATES.get(name, 2e-3), state_dtype=dtype)
         for step in range(100):
             feed(optimizer, [step], lambda grad: x.detach() - target + 0.1 * grad)
-        return (x - target).norm().item()
+        return x
 
-    assert loss_after(state_dtype) == pytest.approx(loss_after(torch.float32), rel=0.1)
+    full = trained(torch.float32)
+    assert (full - target).norm() < 0.7 * (start - target).norm()
+    assert move_error(trained(state_dtype), full, start) < 0.1

@@ -7,12 +7,13 @@ import torch
 from support import (
     OPTIMIZERS,
     every_build,
-    every_elementwise_build,
     feed,
     identical,
     noise,
     parameters,
     params_of,
+    some_builds,
+    some_elementwise_builds,
 )
 from torch import nn
 from torch.optim import lr_scheduler
@@ -70,7 +71,7 @@ def test_groups_may_carry_other_keys():
     assert optimizer.param_groups[0].items() >= others.items()
 
 
-@every_elementwise_build
+@some_elementwise_builds
 def test_each_group_has_its_own_options(build):
     own = {"lr": 0.02, "maximize": True, "weight_decay": 0.1, "constraint": wf.Box(0.15)}
     optimizer = build([{"params": parameters()}, {"params": []}])
@@ -80,7 +81,7 @@ def test_each_group_has_its_own_options(build):
     )
 
 
-@every_build
+@some_builds
 def test_a_late_gradient_meets_a_fresh_optimizer(build):
     early, late = parameters((6, 6), (7, 5))
     optimizer, early.grad = build([early, late]), noise((6, 6), 0)
@@ -139,7 +140,7 @@ def test_a_closure_runs_once_with_gradients(name):
     assert x.square().sum() != loss
 
 
-@every_elementwise_build
+@some_elementwise_builds
 def test_an_overflow_under_a_grad_scaler_is_as_if_no_step_happened(build):
     (x,), scaler = parameters((40,)), torch.amp.GradScaler("cpu")
     optimizer = build([x])

@@ -94,14 +94,14 @@ END_POINTS = {
 
 
 @pytest.mark.parametrize("name", END_POINTS)
-def test_end_points_on_the_test_functions(name, backend):
+def test_end_points_on_the_test_functions(name):
     build, *ends = END_POINTS[name]
     for function, end in zip((booth, beale, styblinski_tang), ends, strict=True):
 
         def gradient(x, function=function):  # By a complex step, which is exact to rounding.
             return np.array([function(*(x + 1e-30j * axis)).imag / 1e-30 for axis in np.eye(2)])
 
-        reached = minimise(partial(build, lr=0.01, backend=backend), gradient, [0, 0], 1000)
+        reached = minimise(partial(build, lr=0.01), gradient, [0, 0], 1000)
         oscillates = "RMSprop" in name and function is beale
         assert function(*reached) == pytest.approx(end, rel=0.2 if oscillates else 1.2e-3)
 

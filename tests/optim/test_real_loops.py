@@ -5,10 +5,8 @@ import os
 
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 from support import SETS, feed, identical, noise, parameters, params_of, python, snapshot
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.optim import lr_scheduler
 
 import wolfling as wf
@@ -186,11 +184,12 @@ def test_int8_state_may_be_moved_whole_or_zeroed(backend):
         )
         feed(optimizer, 2)
         edit(optimizer.state[params[0]])
-        return feed(optimizer, [2])
+        before = params[0].detach().clone()
+        return feed(optimizer, [2])[0] - before
 
     identical(run(each_value(torch.clone)), run(len))
     zeroed = [run(lambda s: s["exp_avg"].zero_(), dtype) for dtype in (torch.int8, torch.float32)]
-    torch.testing.assert_close(*zeroed, rtol=0, atol=3e-4)
+    torch.testing.assert_close(*zeroed, rtol=0.1, atol=0)
 
 
 @pytest.mark.parametrize(("name", "options"), [("Adam", {}), ("SGD", {"momentum": 0.9})])
@@ -224,25 +223,6 @@ def test_diagnose_sees_through_accelerate():
     )
     with pytest.raises(TypeError, match="needs a wolfling optimizer"):
         wf.diagnose(torch.optim.Adam(parameters()))
-
-
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
-@pytest.mark.parametrize(
-    ("library", "options"), [(torch.optim, {}), (wf, {}), (wf, {"state_dtype": torch.int8})]
-)
-def test_a_distributed_checkpoint_loads_from_torchs_optimizer_too(library, options, tmp_path):
-    def state_of(model, optimizer):
-        weights, state = get_state_dict(model, optimizer)
-        return {"model_state_dict": weights, "optim_state_dict": state}
-
-    models = nn.Linear(5, 4), nn.Linear(5, 4)
-    theirs = library.AdamW(models[0].parameters(), 0.1, **options)
-    feed(theirs, 3)
-    dcp.save(state_of(models[0], theirs), checkpoint_id=tmp_path)
-    ours = wf.AdamW(models[1].parameters(), **options)
-    dcp.load(saved := state_of(models[1], ours), checkpoint_id=tmp_path)
-    set_state_dict(models[1], ours, **saved)
-    torch.testing.assert_close(feed(ours, [3]), feed(theirs, [3]))
 
 
 def test_a_step_is_refused_while_a_cuda_graph_is_captured(monkeypatch):

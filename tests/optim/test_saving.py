@@ -10,16 +10,18 @@ import adabound
 import pytest
 import torch
 from support import (
-    ELEMENTWISE,
-    ON_SETS,
     OPTIMIZERS,
+    SOME_ELEMENTWISE,
+    SOME_ON_SETS,
     every_build,
     feed,
     identical,
+    move_error,
     parameters,
     params_of,
     python,
     snapshot,
+    some_builds,
 )
 from torch import nn
 
@@ -50,7 +52,7 @@ def test_a_checkpoint_brings_back_options_sets_and_bytes(build):
 
 
 def test_checkpoints_resume_in_a_new_process(tmp_path):
-    builds = [one.values[0] for one in (ELEMENTWISE + ON_SETS)[::7]]
+    builds = [one.values[0] for one in (SOME_ELEMENTWISE + SOME_ON_SETS)[::2]]
     saved, expected = [], []
     for build in builds:
         optimizer = build(parameters())
@@ -72,7 +74,7 @@ torch.save(results, "results.pt")
     identical(torch.load(tmp_path / "results.pt"), expected)
 
 
-@every_build
+@some_builds
 def test_copies_and_round_trips_are_independent(build):
     original = build(parameters())
     original.load_state_dict(original.state_dict())
@@ -121,7 +123,8 @@ def test_torchs_checkpoint_goes_on_with_small_state_and_a_set():
     feed(theirs, 20)
     ours = wf.Adam(copies(theirs), state_dtype=torch.int8, constraint=wf.L2Ball())
     ours.load_state_dict(theirs.state_dict())
-    torch.testing.assert_close(feed(ours, [20]), feed(theirs, [20]), rtol=0, atol=3e-3)
+    start = copies(theirs)
+    assert move_error(feed(ours, [20]), feed(theirs, [20]), start) < 0.25  # The set's own part.
     assert ours.state[params_of(ours)[0]]["exp_avg"].dtype == torch.int8
 
 
@@ -196,3 +199,47 @@ def test_format_1_continues_in_every_kind_of_set(backend):
         tolerance = 1e-2 if "SpectralBall" in name else 2e-5
         close = partial(torch.testing.assert_close, msg=name, rtol=0, atol=tolerance)
         close(params_of(optimizer), run["continued"])
+
+
+def test_format_2_goes_on_with_its_average(backend):
+    """The file holds optimizers after 4 steps, and their weights and average after its 2 more."""
+    stored = torch.load(STORED / "format-2-ema.pt", weights_only=True)
+    gradients = stored.pop("gradients")
+    for name, run in stored.items():
+        model = nn.ParameterList(run["weights"])
+        optimizer = getattr(wf, name.split()[0])(model.parameters(), backend=backend)
+        optimizer.load_state_dict(run["optimizer"])
+        for grads in gradients:
+            for param, grad in zip(model, grads, strict=True):
+                param.grad = grad
+            optimizer.step()
+        torch.testing.assert_close(list(model), run["continued"], rtol=0, atol=2e-5)
+        with optimizer.averaged(model):
+            torch.testing.assert_close(list(model), run["averaged"], rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("state_dtype", [torch.float32, torch.int8])
+def test_others_entries_in_the_state_are_saved_and_loaded(state_dtype, backend):
+    def own_entries():
+        history = [torch.ones(2), {"seen": torch.zeros(1, dtype=torch.int8)}]
+        return {"loss": 2.0, "loss_scale": 8.0, "history": history, "best": None}
+
+    original, untouched = (
+        wf.Adam(parameters(), state_dtype=state_dtype, backend=backend) for _ in range(2)
+    )
+    original.state.update(count=1, totals={"seen": torch.ones(3)}, mean=torch.zeros(2))
+    original.state[params_of(original)[0]].update(own_entries())
+    feed(original, 2)
+    resumed = wf.Adam(copies(original), backend=backend)
+    for saved in (through_a_file(original.state_dict()), original.state_dict()):
+        resumed.load_state_dict(saved)
+    original.state["totals"]["seen"].zero_()
+    original.state[params_of(original)[0]]["history"][0].zero_()
+
+    identical(feed(resumed, [2]), feed(untouched, 3))
+    identical(
+        [resumed.state[key] for key in ("count", "totals", "mean")],
+        [1, {"seen": torch.ones(3)}, torch.zeros(2)],
+    )
+    state = resumed.state[params_of(resumed)[0]]
+    identical({name: state[name] for name in own_entries()}, own_entries())

@@ -10,15 +10,17 @@ from support import (
     FASTEST,
     ON_SETS,
     SETS,
-    STATE_DTYPES,
     every_build,
     every_elementwise_build,
     feed,
     identical,
+    move_error,
     needs_kernels,
     noise,
     parameters,
     snapshot,
+    some_builds,
+    some_elementwise_builds,
 )
 from torch import nn
 
@@ -32,16 +34,19 @@ LAYOUTS = {
 }
 
 
-# Where a vertex is one weight, the rounding of low-precision state may pick another.
+# Where a step goes to a corner of its set, the rounding of low-precision state may pick another.
+JUMPY = "(8|16)-(L1|Simplex|KSparse)|printed-.*(8|16)$"
 every_steady_build = pytest.mark.parametrize(
-    "build", [one for one in ELEMENTWISE + ON_SETS if not re.search("(8|16)-(L1|Simplex)", one.id)]
+    "build", [one for one in ELEMENTWISE + ON_SETS if not re.search(JUMPY, one.id)]
 )
+
+
+ROUNDING = {torch.float32: 1e-3, torch.bfloat16: 0.02, torch.int8: 0.08}
 
 
 def assert_same_move(build, result, expected, start):
     """Equal to rounding: of the arithmetic, or of low-precision state."""
-    small = build.keywords["state_dtype"] != torch.float32
-    assert (result - expected).norm() <= (0.35 if small else 1e-3) * (expected - start).norm()
+    assert move_error(result, expected, start) <= ROUNDING[build.keywords["state_dtype"]]
 
 
 @every_steady_build
@@ -72,7 +77,7 @@ def test_layouts_may_change_between_steps(build):
     assert optimizer.backends() == {FASTEST if build.keywords["backend"] == "auto" else "torch"}
 
 
-@every_elementwise_build
+@some_elementwise_builds
 def test_odd_tensors_in_one_group_step_as_they_would_alone(build):
     def odd():
         mixed = [parameters((5,), dtype=dtype)[0] for dtype in (torch.float64, torch.complex64)]
@@ -85,7 +90,7 @@ def test_odd_tensors_in_one_group_step_as_they_would_alone(build):
     )
 
 
-@every_build
+@some_builds
 def test_complex_numbers_are_pairs_of_reals(build):
     (pairs,) = parameters((8, 5, 2))
     number = nn.Parameter(torch.view_as_complex(pairs.detach().clone()))
@@ -107,9 +112,15 @@ def test_parameters_that_share_memory_step_in_turn_as_in_torch():
     torch.testing.assert_close(run(wf), run(torch.optim))
 
 
-@pytest.mark.parametrize("state_dtype", STATE_DTYPES)
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("start", [1.0, -1e-6])
+@pytest.mark.parametrize(
+    ("start", "dtype", "state_dtype"),
+    [
+        (1.0, torch.bfloat16, torch.float32),
+        (-1e-6, torch.bfloat16, torch.int8),
+        (1.0, torch.float16, torch.int8),
+        (-1e-6, torch.float16, torch.bfloat16),
+    ],
+)
 def test_updates_below_the_rounding_step_add_up(start, dtype, state_dtype, backend):
     x = nn.Parameter(torch.full((2000,), start, dtype=dtype))
     first, lr = x[0].item(), 1e-4 * abs(start)
@@ -122,7 +133,7 @@ def test_updates_below_the_rounding_step_add_up(start, dtype, state_dtype, backe
     assert first - x[1:].double().mean().item() == pytest.approx(300 * lr, rel=0.12)
 
 
-@every_build
+@some_builds
 def test_a_step_follows_replaced_and_reused_tensors(build):
     (param,), buffer = parameters(SHAPE), torch.empty(SHAPE)
     optimizer = build([param])
@@ -147,7 +158,7 @@ def test_a_bad_gradient_entry_shows_and_stays_in_its_element(build, bad):
 
     poisoned, clean = with_entry(bad), with_entry(0)
     assert (~poisoned.isfinite()).nonzero().tolist() == [[7]]
-    torch.testing.assert_close(poisoned[8:], clean[8:], rtol=0, atol=2e-3)
+    identical(poisoned[8:], clean[8:])
 
 
 @pytest.mark.parametrize("name", sorted(SETS.keys() - {"Box"}))

@@ -54,9 +54,17 @@ def assert_same_run(ours, theirs):
         torch.testing.assert_close(state, expected, rtol=1e-11, atol=1e-13, check_dtype=False)
 
 
+def cases(axes):
+    """Every combination in torch's operations. Kernels, which render the same graph and take long
+    to compile, have those with every option off and with every option on."""
+    combinations = grid(axes)
+    ends = combinations[0], combinations[-1]
+    return [(options, "torch") for options in combinations] + [(one, "auto") for one in ends]
+
+
 @pytest.mark.parametrize(
-    ("name", "options"),
-    [(name, options) for name, grids in GRIDS.items() for axes in grids for options in grid(axes)],
+    ("name", "options", "backend"),
+    [(name, *case) for name, grids in GRIDS.items() for axes in grids for case in cases(axes)],
     ids=str,
 )
 def test_drop_in_matches_torch(name, options, backend, float64):
@@ -84,8 +92,8 @@ def test_signature_is_torchs(name):
 
 @pytest.mark.filterwarnings("ignore:This overload")
 @pytest.mark.parametrize(
-    "options",
-    grid(
+    ("options", "backend"),
+    cases(
         {
             "amsbound": [False, True],
             "weight_decay": [0, 0.1],
