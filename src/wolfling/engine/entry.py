@@ -57,7 +57,7 @@ class Settings:
     def spec_for(self, param: Tensor, index: int | None = None) -> StepSpec:
         """Return the spec of one of its tensors, which has some index in the group."""
         spec = self.spec
-        if index in self.methods:
+        if index is not None and index in self.methods:
             spec = replace(spec, method=self.methods[index])
         if extra := self.tensor_constants.get(param):
             spec = replace(spec, constants=spec.constants + extra)

@@ -224,8 +224,8 @@ class Plan:
             bucket = old.get((backend, key))
             if bucket is None or bucket.entries != entries:
                 bucket = backend(entries, key)
-                for entry in bucket.bind(tensors) if tensors else ():
-                    # A clone has had no check of its own, so this may name a fault.
-                    Entry(entry.position, tensors, entry.settings, entry.step.spec)
-                    raise RefusedError(entry.param, "another thread changed it during the step")
+                if tensors and (changed := bucket.bind(tensors)):
+                    first = changed[0]  # A clone has had no check, so one may yet name a fault.
+                    Entry(first.position, tensors, first.settings, first.step.spec)
+                    raise RefusedError(first.param, "another thread changed it during the step")
             self.buckets[backend, key] = bucket
