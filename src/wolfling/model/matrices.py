@@ -15,7 +15,7 @@ from wolfling.model.computed import Computation, Source, sources
 from wolfling.model.layers import Kind, kind_of, row_of
 
 _NOT_A_MATRIX = re.compile(
-    r"bias(es)?|offsets?|shifts?|gains?|scales?|gamma|beta|alpha|log|decay|temperature|mask|mean"
+    r"b|g|bias(es)?|offsets?|shifts?|gains?|scales?|gamma|beta|alpha|log|decay|temperature|mask|mean"
     r"|pos|positions?|positional|pe|cls|latents?|queries|prompts?|norm"
 )
 _MATRIX = re.compile(r"weights?|w[a-z]?|kernels?|filters?|matrix|proj|projection|experts?|conv")
@@ -93,10 +93,12 @@ def looks_like_matrix(tensor: Tensor, name: str) -> bool:
         return False
     if looks_like_gain(tensor):
         return False
-    if _has_word(own_name, _MATRIX) or _has_word(own_name, _TABLE):
-        return len(tensor) > 1  # A leading 1 is there to be broadcast over the batch.
-    # The name says nothing. Biases start at zero, and most tensors of more dimensions are maps.
-    return tensor.ndim == 2 and (tensor.is_meta or bool(tensor.detach().any()))
+    if len(tensor) == 1:  # That axis is there to be broadcast over the batch.
+        return False
+    if _has_word(own_name, _MATRIX) or _has_word(own_name, _TABLE) or own_name.isdigit():
+        return True
+    # The name says nothing. Biases start at zero, and three dimensions are mostly a feature map's.
+    return tensor.ndim != 3 and (tensor.is_meta or bool(tensor.detach().any()))
 
 
 def looks_like_gain(tensor: Tensor) -> bool:
