@@ -5,12 +5,12 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from wolfling.methods.base import Method
+from wolfling.methods.base import Method, Start
 from wolfling.ops import Value, clamp, maximum, number
 from wolfling.rules.base import SCALAR, Move, Slot, State
 from wolfling.sets import Box, ConvexSet
@@ -28,7 +28,6 @@ class Constrained(Method):
         metric: `"adaptive"` or `"euclidean"`.
     """
 
-    marks: ClassVar[tuple[str, ...]] = ("fitted_to",)
     constraint: ConvexSet
     text: str
     metric: str
@@ -36,6 +35,10 @@ class Constrained(Method):
     @property
     def slots(self) -> dict[str, Slot]:
         return dict.fromkeys(("radius", "next_radius", "last_radius", "taper"), SCALAR)
+
+    @property
+    def metadata(self) -> tuple[str, ...]:
+        return ("fitted_to",)
 
     @property
     def name(self) -> str:
@@ -47,7 +50,7 @@ class Constrained(Method):
     def needs_fit(self, state: Mapping[str, Any], dtype: torch.dtype) -> bool:
         return state["fitted_to"] != self.checksums[dtype]
 
-    def fit(self, weight: Tensor, state: Mapping[str, Any]) -> tuple[Tensor, dict[str, float]]:
+    def fit(self, weight: Tensor, state: Mapping[str, Any]) -> Start:
         """Fit the set and bring the weights inside it. What that removes is dropped."""
         constraint = self.constraint
         values: dict[str, float] = {"fitted_to": self.checksums[weight.dtype]}
@@ -67,6 +70,19 @@ class Constrained(Method):
             ramp = {"radius": first, "next_radius": first, "last_radius": last, "taper": taper}
             return weight, values | ramp
         return fitted.bring_inside(weight), values | {"radius": fitted.radius or 0}
+
+    def restart(self, weight: Tensor, state: Mapping[str, Any]) -> Start:
+        """Keep the set as it was fitted, and owe nothing. A ramp widens to hold the weights."""
+        constraint, values = self.constraint, {"owed": 0.0}
+        if not constraint.per_weight:
+            weight = weight.to(torch.promote_types(weight.dtype, torch.float32))
+        if "radius" not in state or not getattr(constraint, "has_radius", True):
+            return constraint.bring_inside(weight), values
+        fitted = constraint.with_radius(radius := float(state["radius"]))
+        if not constraint.ramp_steps:
+            return fitted.bring_inside(weight), values
+        radius *= max(1.0, fitted.fill(weight))
+        return weight, values | {"radius": radius, "next_radius": radius}
 
     @cached_property
     def checksums(self) -> dict[torch.dtype, int]:

@@ -30,6 +30,10 @@ class FrankWolfe(Constrained):
     def step_sizes(self) -> Literal["weight", "tensor"]:
         return "weight" if self.constraint.per_weight else "tensor"
 
+    @property
+    def remembers_weights(self) -> bool:
+        return True
+
     def apply(self, move: Move, s: State) -> None:
         if move.step_size:
             self._classic_step(move, s)
@@ -78,17 +82,27 @@ class FrankWolfe(Constrained):
 
     def _classic_step(self, move: Move, s: State) -> None:
         """Step towards the vertex that the move points at, and owe nothing."""
-        assert move.step_size
-        x, length = s["weight"], norm(move.delta)
+        x = s["weight"]
         if self.constraint.per_weight:
             low, high = self.bounds(s, needs_corners=True)
-            path = _corner(move.delta, x, low, high) - x
+            step = _towards(_corner(move.delta, x, low, high), x, move)
+            s["weight"] = clamp(x + step, low, high)
         else:
-            radius, kept = self.tighten(s)
-            x = x if kept is None else kept * x
-            path = radius * self.constraint.unit_lmo(-move.delta, s["warm_start"]) - x
-        x = x + where(length > 0, move.step_size(length, norm(path)), 0.0) * path
-        s["weight"] = clamp(x, low, high) if self.constraint.per_weight else x
+            s["weight"] = x + self.classic_change(x, move, s)
+
+    def classic_change(self, x: Value, move: Move, s: State) -> Value:
+        """Return what the classic step adds to a point of a ball."""
+        radius, kept = self.tighten(s)
+        vertex = radius * self.constraint.unit_lmo(-move.delta, s["warm_start"])
+        if kept is None:
+            return _towards(vertex, x, move)
+        return (kept - 1) * x + _towards(vertex, kept * x, move)
+
+
+def _towards(vertex: Value, x: Value, move: Move) -> Value:
+    assert move.step_size
+    length, path = norm(move.delta), vertex - x
+    return where(length > 0, move.step_size(length, norm(path)), 0.0) * path
 
 
 def _corner(descent: Value, x: Value, low: Value, high: Value) -> Value:

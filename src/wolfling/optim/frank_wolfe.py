@@ -1,13 +1,19 @@
 """The optimizers that were designed around a Frank-Wolfe step."""
 
+from dataclasses import replace
 from typing import Literal, Unpack
 
+from torch import nn
 from torch.optim.optimizer import ParamsT
 
+from wolfling.model.examples import Example
 from wolfling.optim.base import Optimizer
+from wolfling.optim.model_groups import ModelGroup
+from wolfling.optim.muon_groups import muon_groups, transposed_groups
 from wolfling.optim.options import Betas, Group, Rate, SharedOptions
 from wolfling.rules import frank_wolfe
-from wolfling.sets import Box
+from wolfling.sets import Box, SpectralBall
+from wolfling.sets.registry import from_text
 
 
 class FWAdaBound(Optimizer):
@@ -87,6 +93,108 @@ class FWAdaBound(Optimizer):
         for name, default in zip(("final_lr", "gamma"), bounds, strict=True):
             if group[name] is None:
                 group[name] = default
+
+
+class SpectralFWAdaBound(Optimizer):
+    """[`FWAdaBound`][wolfling.FWAdaBound] with a spectral ball for each hidden matrix of a model.
+
+    From scratch, it reaches AdamW's score in under half of the steps, with half of the state.
+
+        u ← β₁·u + (1 − β₁)·g,   γ = min(1, lr·(1 − 1/(gamma·t + 1))/√t)
+        x ← x + γ·(−radius·polar(u) − x)
+
+    That is the paper's step where η is very large and the rate lies on AdaBound's lower bound.
+    Nothing is then owed, and the scale of the loss does not matter. `γ` rises for `1/gamma` steps
+    and then falls, so no scheduler is needed, though one that ends at zero gives a better model.
+    A tensor that no ball covers takes Adam's step, at a rate of `adam_multiple·γ`.
+
+    Args:
+        params: A model, whose hidden matrices get balls as they get Muon's step in
+            [`muon_groups`][wolfling.muon_groups], or those groups. Among other parameters and
+            groups, every tensor with two or more dimensions gets a ball, even an embedding, unless
+            its group has `constraint=None`.
+        lr: The paper's `final_lr`. It is the one option to tune. Fine-tuning needs far less.
+        betas: The decay rates of `u` and of Adam's second moment.
+        eps: Added to Adam's denominator. It is small enough to leave the loss's scale free.
+        weight_decay: Adds this multiple of the weights to the gradient. The balls already shrink
+            their matrices by `γ` on every step.
+        gamma: How fast the lower bound rises.
+        adam_multiple: Adam's rate, as a multiple of `γ`.
+        example: An input of the model, from which `muon_groups` finds its heads.
+        maximize: Climb the objective instead of descending it.
+        **shared: The [options that every optimizer takes][wolfling.optim.options.SharedOptions].
+            The `constraint` is `SpectralBall(scale=30, min_size=0)` unless another is given.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 2))
+        >>> optimizer = wf.SpectralFWAdaBound(model)
+        >>> model(torch.randn(4, 8)).square().mean().backward()
+        >>> optimizer.step()
+        >>> [(tensor.name, tensor.fill < 1) for tensor in wf.diagnose(optimizer)]
+        [('0.weight', True)]
+    """
+
+    rule = frank_wolfe.spectral_fwadabound
+
+    def __init__(
+        self,
+        params: nn.Module | ParamsT,
+        lr: Rate = 0.04,
+        betas: Betas = (0.8, 0.95),
+        eps: float = 1e-15,
+        weight_decay: float = 0,
+        *,
+        gamma: float = 0.02,
+        adam_multiple: float = 12,
+        example: Example | None = None,
+        maximize: bool = False,
+        **shared: Unpack[SharedOptions],
+    ) -> None:
+        ball = shared.setdefault("constraint", SpectralBall(scale=30, min_size=0))
+        if isinstance(params, nn.Module) and not isinstance(params, nn.ParameterList):
+            params = _groups_with_balls(params, example, ball)
+        elif example is not None:
+            raise ValueError("example= needs the model itself, in place of its parameters")
+        super().__init__(
+            params,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            gamma=gamma,
+            adam_multiple=adam_multiple,
+            maximize=maximize,
+            **shared,
+        )
+
+    @classmethod
+    def _complete(cls, group: Group) -> None:
+        """Turn the options of `muon_groups` into the group's constraint."""
+        given, block_rows = group["constraint"], group.pop("block_rows", None)
+        if not group.pop("use_muon", True):
+            group["constraint"] = None
+        elif block_rows:
+            ball = from_text(given) if isinstance(given, str) else given
+            if isinstance(ball, SpectralBall):
+                group["constraint"] = replace(ball, block_rows=block_rows)
+
+
+def _groups_with_balls(model: nn.Module, example: Example | None, ball: object) -> list[Group]:
+    """Return Muon's groups, with the matrices that are stored transposed in balls of their own."""
+    groups = muon_groups(model, example)
+    if not isinstance(ball, SpectralBall):
+        return groups
+    transposed = transposed_groups(model)
+    split: list[Group] = []
+    for group in groups:
+        if not group.get("use_muon", True):
+            split.append(group)
+            continue
+        for count in sorted({transposed.get(param, 0) for param in group["params"]}):
+            params = [param for param in group["params"] if transposed.get(param, 0) == count]
+            own = {"params": params, "constraint": replace(ball, transposed_groups=count)}
+            split.append(ModelGroup(model, group | own))
+    return split
 
 
 class SFW(Optimizer):

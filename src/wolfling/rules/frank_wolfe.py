@@ -1,10 +1,11 @@
 """The rules that were designed for a Frank-Wolfe step."""
 
-from wolfling.ops import Value, dot, lerp, maximum, minimum, ratio, sqrt
+from wolfling.ops import Value, dot, lerp, maximum, minimum, ratio, sqrt, where
 from wolfling.ranges import BELOW_ONE, POSITIVE, UNIT
 from wolfling.rules.adaptive import BOUND_OPTIONS, bounded
 from wolfling.rules.base import SIGNED, Move, Options, Slot, State, rule
-from wolfling.rules.classic import MOMENT_OPTIONS, OPTIONAL_SQUARE
+from wolfling.rules.classic import MOMENT_OPTIONS, OPTIONAL_SQUARE, adam
+from wolfling.rules.muon import NEGLIGIBLE
 from wolfling.rules.options import FLAG, choice
 
 
@@ -33,8 +34,30 @@ def fwadabound(g: Value, s: State, o: Options) -> Move:
     before = s[name]
     s[name] = after = o.beta2 * before + (1 - o.beta2) * square
     rate = o.lr / (sqrt(maximum(after, before)) + o.eps)
-    limit = minimum(bounded(rate, o.final_lr, o.gamma, s.t) * (1 / sqrt(s.t)), 1.0)
-    return Move(delta, limit=limit, safeguards=o.safeguards)
+    return Move(delta, limit=_limit(rate, o.final_lr, s, o), safeguards=o.safeguards)
+
+
+def _limit(rate: Value, final_lr: Value, s: State, o: Options) -> Value:
+    """FWAdaBound's step size: a rate between AdaBound's bounds, over √t."""
+    return minimum(bounded(rate, final_lr, o.gamma, s.t) * (1 / sqrt(s.t)), 1.0)
+
+
+@rule(
+    state={"exp_avg": SIGNED, "exp_avg_sq": OPTIONAL_SQUARE},
+    options={**MOMENT_OPTIONS, "gamma": POSITIVE, "adam_multiple": POSITIVE},
+)
+def spectral_fwadabound(g: Value, s: State, o: Options) -> Move:
+    """`fwadabound` as η grows without end and its rate falls to the lower bound.
+
+    The latest momentum then outweighs all that is owed, and the step size no longer reads `d`.
+    So neither is stored, and only the gradients' directions count.
+    """
+    size = _limit(0.0, o.lr, s, o)
+    if s.step_sizes is None:  # No ball covers this tensor.
+        options = vars(o) | {"lr": o.adam_multiple * size, "amsgrad": False}
+        return adam.move(g, s, Options(**options))
+    s["exp_avg"] = u = lerp(s["exp_avg"], g, 1 - o.beta1)
+    return Move(where(abs(u) < NEGLIGIBLE, 0.0, -u), step_size=lambda length, distance: size)
 
 
 @rule(

@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -16,7 +17,9 @@ from wolfling.linalg import (
     singular_vectors,
     squared_singular_values,
 )
+from wolfling.linalg.polar import _swap_inputs_and_outputs as swap_inputs_and_outputs
 from wolfling.ops import Value
+from wolfling.ranges import NON_NEGATIVE, Range
 from wolfling.sets import k_support
 from wolfling.sets.base import typical_bound, unit_length, wide
 from wolfling.sets.lp import L1Ball
@@ -124,6 +127,13 @@ class SpectralBall(LayerBall):
     It also takes [`Ball`][wolfling.Ball]'s `radius`, `scale` and `ramp`, and `min_size`: it
     applies to tensors with two or more dimensions and more entries than that.
 
+    Args:
+        block_rows: Make the oracle far cheaper on a large matrix, and rougher. It cuts the rows
+            into k equal blocks of at most this many, and takes the polar factor of each. Dividing
+            them by √k keeps the answer in the ball.
+        transposed_groups: Unless it is 0, a tensor has its inputs first and its outputs second, as
+            in a transposed convolution with this many groups.
+
     Examples:
         >>> matrix = torch.diag(torch.tensor([3.0, 1.0]))
         >>> wf.SpectralBall(radius=2).project(matrix).diagonal()
@@ -131,30 +141,57 @@ class SpectralBall(LayerBall):
     """
 
     scale: float = 3
+    block_rows: int | None = None
+    transposed_groups: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.block_rows is not None:
+            object.__setattr__(
+                self, "block_rows", int(Range(1).check("block_rows", self.block_rows))
+            )
+        groups = int(NON_NEGATIVE.check("transposed_groups", self.transposed_groups))
+        object.__setattr__(self, "transposed_groups", groups)
 
     def norm(self, x: Tensor) -> Tensor:
-        return squared_singular_values(wide(as_matrix(x)))[0].sqrt()
+        return squared_singular_values(wide(as_matrix(self._turned(x))))[0].sqrt()
 
     def size(self, x: Tensor) -> float:
-        edge = sum(math.sqrt(side / 3) for side in as_matrix(x).shape)
-        return max(float(self.norm(x)), typical_bound(x) * edge)
+        matrix = as_matrix(self._turned(x))
+        edge = sum(math.sqrt(side / 3) for side in matrix.shape)
+        return max(float(self.norm(x)), typical_bound(matrix) * edge)
 
     def unit_lmo(self, direction: Value, warm: Value = None) -> Value:
-        return ops.call_torch(polar_vertices, -direction, batched=True)
+        return ops.call_torch(self._vertices, -direction, batched=True)
 
     def project(self, x: Tensor) -> Tensor:
-        return with_singular_values(x, lambda z: z.clamp(max=self.absolute_radius()))
+        radius = self.absolute_radius()
+        return self._turned(with_singular_values(self._turned(x), lambda z: z.clamp(max=radius)))
+
+    def _vertices(self, descents: list[Tensor]) -> list[Tensor]:
+        """The points of the unit ball whose inner products with these are largest."""
+        method = _from_inside(descents[0].dtype)
+        factors = orthogonalize(
+            list(map(self._turned, descents)), method, block_rows=self.block_rows
+        )
+        if self.block_rows:
+            for factor in factors:
+                factor /= math.sqrt(math.ceil(len(factor) / self.block_rows))
+        return list(map(self._turned, factors))
+
+    def _turned(self, x: Tensor) -> Tensor:
+        """Give a tensor a row for each output, or give such a tensor its own layout back."""
+        return swap_inputs_and_outputs(x, self.transposed_groups) if self.transposed_groups else x
 
 
-def polar_vertices(descents: list[Tensor]) -> list[Tensor]:
-    """The points of the unit spectral ball whose inner products with these are largest."""
-    if descents[0].dtype == torch.float64:
-        method = NewtonSchulz(optimal_steps(1e-3, 8), tight=True)
-    else:
-        *steps, (a, b, c) = optimal_steps(4e-3, 5)
-        room = 0.999  # For the rounding errors of the last products.
-        method = NewtonSchulz((*steps, (room * a, room * b, room * c)), tight=True, ridge=2e-6)
-    return orthogonalize(descents, method)
+@cache
+def _from_inside(dtype: torch.dtype) -> NewtonSchulz:
+    """The steps that take no singular value past 1."""
+    if dtype == torch.float64:
+        return NewtonSchulz(optimal_steps(1e-3, 8), tight=True)
+    *steps, (a, b, c) = optimal_steps(4e-3, 5)
+    room = 0.999  # For the rounding errors of the last products.
+    return NewtonSchulz((*steps, (room * a, room * b, room * c)), tight=True, ridge=2e-6)
 
 
 def on_short_side(x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:

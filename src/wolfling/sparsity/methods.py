@@ -3,13 +3,15 @@
 from collections.abc import Hashable
 
 from wolfling.methods.base import Method
+from wolfling.methods.frank_wolfe import FrankWolfe
 from wolfling.model.channels import Channels
-from wolfling.sets import Ball, Box, ConvexSet, NuclearBall, SpectralKSupport
+from wolfling.sets import Ball, Box, ConvexSet, NuclearBall, SpectralBall, SpectralKSupport
 from wolfling.sparsity import records
 from wolfling.sparsity.coverage import Coverage
 from wolfling.sparsity.fixed import FixedZeros
 from wolfling.sparsity.groupings.block import SparseBlocks
 from wolfling.sparsity.groupings.weight import SparseWeights
+from wolfling.sparsity.in_ball import SparseInBall, conflict
 from wolfling.sparsity.keys import EXCLUDED, INPUT_AXES, Group
 
 
@@ -32,17 +34,19 @@ def methods_of(
     sparsity = records.from_text(group["sparsity"])
     if isinstance(sparsity.by, Channels) and isinstance(constraint, Ball | Box | None):
         return dense, {}  # Channels are zeroed after the update, which keeps a tensor in its ball.
-    if constraint and not (isinstance(constraint, Box) and constraint.grows):  # FWAdaBound's own.
-        raise ValueError(
-            f"Sparsity and constraint={type(constraint).__name__} both decide where the weights "
-            "go: give a group one or the other"
-        )
+    ball = dense if isinstance(dense, FrankWolfe) and isinstance(constraint, SpectralBall) else None
+    is_growing_box = isinstance(constraint, Box) and constraint.grows  # FWAdaBound's own.
+    if constraint and not (ball or is_growing_box):
+        raise conflict(type(constraint).__name__)
     method: Method = SparseWeights(sparsity.min_size)
     others: dict[int, Method] = {}
     if sparsity.by == "block":
         method = SparseBlocks(sparsity.min_size)
         axes = enumerate(group[INPUT_AXES])
         others = {index: SparseBlocks(sparsity.min_size, axis) for index, axis in axes}
+    if ball:
+        method = SparseInBall(method, ball)
+        others = {index: SparseInBall(other, ball) for index, other in others.items()}
     return method, others | dict.fromkeys(group.get(EXCLUDED, ()), method.fallback)
 
 

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from wolfling.compress.coverage import covered
 from wolfling.compress.structured.choosing import covered_channels
 from wolfling.model.channels import Channels
-from wolfling.sparsity import magnitudes
-from wolfling.sparsity.channel_removal import cubic_ramp
+from wolfling.sparsity import Score, cubic_ramp, zero_smallest
 
 START, END = 0.1, 0.7
 """The part of the run over which sparsity rises."""
@@ -34,7 +33,7 @@ class GradualPruning(torch.optim.AdamW):
         lr: float,
         *,
         channels: Channels | None = None,
-        score: magnitudes.Score = "magnitude",
+        score: Score = "magnitude",
         weight_decay: float = 0.0,
     ) -> None:
         plan = {"score": score, "sparsity": level, "total": total_steps, "done": 0}
@@ -60,7 +59,7 @@ class GradualPruning(torch.optim.AdamW):
         if progress > 0 and (done == last or (done < last and done % interval == 0)):
             sparsity = plan["sparsity"] * cubic_ramp(progress)
             if self._channels is None:
-                magnitudes.zero_smallest(self._weights, sparsity, plan["score"])
+                zero_smallest(self._weights, sparsity, plan["score"])
             else:
                 self._channels.zero_weakest(self._named, sparsity)
         return loss

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from wolfling.compress import channels
 from wolfling.lab.errors import InputError
 from wolfling.model.channels import ChannelGroup
-from wolfling.sparsity.channel_removal import cubic_ramp
+from wolfling.sparsity import cubic_ramp
 
 
 class TorchPruning(torch.optim.AdamW):
