@@ -18,7 +18,7 @@ from wolfling.optim.adaptive import AdaBound, AdaHMG, DiffGrad
 from wolfling.optim.backward import step_in_backward
 from wolfling.optim.base import Optimizer
 from wolfling.optim.classic import SGD, Adadelta, Adagrad, Adam, AdamW, NAdam, RMSprop
-from wolfling.optim.frank_wolfe import SFW, FWAdaBound
+from wolfling.optim.frank_wolfe import SFW, FWAdaBound, SpectralFWAdaBound
 from wolfling.optim.muon import Muon
 from wolfling.optim.muon_groups import muon_groups
 from wolfling.optim.reports import Diagnosis, diagnose, state_bytes
@@ -39,7 +39,7 @@ from wolfling.sets import (
     SpectralKSupport,
     register_set,
 )
-from wolfling.sparsity.config import Sparsity
+from wolfling.sparsity import Sparsity
 
 __all__ = [
     "SFW",
@@ -73,6 +73,7 @@ __all__ = [
     "Simplex",
     "Sparsity",
     "SpectralBall",
+    "SpectralFWAdaBound",
     "SpectralKSupport",
     "Summary",
     "channels",

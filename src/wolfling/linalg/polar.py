@@ -29,9 +29,9 @@ def orthogonalize(
             with this many groups: (inputs, outputs of a group, ...).
     """
     if transposed_groups:
-        turned = [_swap_inputs_and_outputs(tensor, transposed_groups) for tensor in tensors]
+        turned = [swap_inputs_and_outputs(tensor, transposed_groups) for tensor in tensors]
         found = orthogonalize(turned, method, block_rows=block_rows, gain=gain)
-        return [_swap_inputs_and_outputs(tensor, transposed_groups) for tensor in found]
+        return [swap_inputs_and_outputs(tensor, transposed_groups) for tensor in found]
     blocks = Blocks(block_rows, gain)
     results = [x if _has_rows_in_order(x.shape, x.stride()) else x.contiguous() for x in tensors]
     shares: dict[ModuleType, list[int]] = {}
@@ -54,7 +54,8 @@ def _backend_for(tensor: Tensor, method: NewtonSchulz, blocks: Blocks) -> Module
     return in_kernel if in_kernel.takes(tensor) else in_torch
 
 
-def _swap_inputs_and_outputs(tensor: Tensor, groups: int) -> Tensor:
+def swap_inputs_and_outputs(tensor: Tensor, groups: int) -> Tensor:
+    """Turn a transposed convolution's kernel into a convolution's, or back."""
     return tensor.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
 
 

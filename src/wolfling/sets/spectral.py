@@ -17,7 +17,7 @@ from wolfling.linalg import (
     singular_vectors,
     squared_singular_values,
 )
-from wolfling.linalg.polar import _swap_inputs_and_outputs as swap_inputs_and_outputs
+from wolfling.linalg.polar import swap_inputs_and_outputs as swap_inputs_and_outputs
 from wolfling.ops import Value
 from wolfling.ranges import NON_NEGATIVE, Range
 from wolfling.sets import k_support
