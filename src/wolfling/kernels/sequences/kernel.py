@@ -20,6 +20,7 @@ from wolfling.jit.values import (
     fma,
     fold,
     maximum,
+    minimum,
     vector,
     where,
 )
@@ -33,6 +34,7 @@ from wolfling.kernels.sequences.recording import (
     View,
 )
 from wolfling.kernels.sequences.words import TASK_WORDS, Header
+from wolfling.kernels.transposing import transposed
 
 _FLOATS = vector(F32, LANES)
 _INSTRUCTION, _PARTS = len(Memory), len(Memory) + 1
@@ -88,7 +90,7 @@ def _write_execute(module: ir.Module, target: Target) -> Function:
     with f.if_then(one.code == Code.PRODUCT), f.loop(begin, end) as part:
         _write_product(f, Tile.choose(target, 2 * LANES), one, (part, parts))
     with f.if_then(one.code == Code.COPY):
-        _write_copy(f, one, one.rows * begin // parts, one.rows * end // parts)
+        _write_copy(f, target.lanes, one, one.rows * begin // parts, one.rows * end // parts)
     with f.if_then((one.code == Code.NORMALIZE) & (begin == 0)):
         _write_normalize(f, one)
     return f.finish(internal=True)
@@ -125,20 +127,27 @@ def _write_product(f: Function, tile: Tile, one: Any, part: tuple[Value, Value])
     tile.multiply(f, one.left, tile.in_place(one.right), shape, ending, part)
 
 
-def _write_copy(f: Function, one: Any, top: Value, bottom: Value) -> None:
-    source, target = one.left, one.target
+def _write_copy(f: Function, lanes: int, one: Any, top: Value, bottom: Value) -> None:
+    """Copy squares of `lanes` a side through the stack. One of the source's strides is 1."""
+    source, target, floats = one.left, one.target, vector(F32, lanes)
+    square, numbers = f.array(floats, lanes), f.lane_numbers(lanes)
+    is_straight = source.column_stride == 1
+    stride = where(is_straight, source.row_stride, source.column_stride)
 
-    def copy(row: Value, column: Value, stride: Any) -> None:
-        columns = f.lane_numbers(LANES) + column
-        address = f.at(source.pointer, F32, row * source.row_stride + column * stride)
-        floats = one.alpha * f.get_strided(address, _FLOATS, stride, columns < one.depth)
-        f.put(floats, target.pointer, row * target.row_stride + column, columns < one.columns)
-
-    with f.if_else(source.column_stride == 1) as (straight, transposing):
-        with straight, f.loop(top, bottom) as row, f.loop(0, one.columns, LANES) as column:
-            copy(row, column, 1)
-        with transposing, f.loop(0, one.columns, LANES) as column, f.loop(top, bottom) as row:
-            copy(row, column, source.column_stride)
+    with f.loop(top, bottom, lanes) as row, f.loop(0, one.columns, lanes) as column:
+        rows, columns = minimum(bottom - row, lanes), one.depth - column
+        corner = f.at(source.pointer, F32, row * source.row_stride + column * source.column_stride)
+        lines, length = where(is_straight, rows, columns), where(is_straight, columns, rows)
+        with f.loop(0, lanes) as line:
+            mask = numbers < where(line < lines, length, 0)
+            f.put(f.get(corner, floats, line * stride, mask), square, line * lanes)
+        with f.if_then(~is_straight):
+            vectors = [f.get(square, floats, i * lanes) for i in range(lanes)]
+            for i, turned in enumerate(transposed(vectors)):
+                f.put(turned, square, i * lanes)
+        with f.loop(0, rows) as line:
+            index, mask = (row + line) * target.row_stride + column, numbers < one.columns - column
+            f.put(one.alpha * f.get(square, floats, line * lanes), target.pointer, index, mask)
 
 
 def _write_normalize(f: Function, one: Any) -> None:
