@@ -17,6 +17,7 @@ from torch.nn import functional
 
 import wolfling as wf
 from wolfling.lab.models import densenet121
+from wolfling.model.channels import ChannelGroup
 
 WIDTHS = {
     "mobilenet": [16, 64, 32, 128, 32, 128],
@@ -132,6 +133,7 @@ def test_gpt2_generates_the_same_text_with_its_cache(attention):
         (Around(lambda x, drop: drop(x), drop=nn.Dropout2d()), 12),
         (Around(lambda x, act: act(x), act=nn.PReLU(12)), 12),
         (Around(lambda x, norm: norm(x), norm=nn.InstanceNorm2d(12, affine=True)), 12),
+        (Around(lambda x, norm: norm(x), norm=nn.GroupNorm(4, 12)), 4),
         (Around(lambda x, conv: conv(x), 24, conv=nn.Conv2d(12, 24, 3, groups=12)), 12),
         (Around(lambda x, conv: conv(x), 8, conv=nn.Conv2d(12, 8, 3, groups=4)), 4),
         (Around(lambda x, conv: conv(x), 7, conv=nn.ConvTranspose2d(12, 7, 2, 2)), 12),
@@ -151,14 +153,14 @@ def test_code_that_is_understood(model, width):
     [
         (Around(lambda x: x.softmax(1)), "softmax mixes them"),
         (Around(lambda x: x - x.mean(1, keepdim=True)), "mean mixes them"),
-        (Around(lambda x, norm: norm(x), norm=nn.GroupNorm(3, 12)), "group_norm mixes them"),
+        (Around(lambda x, norm: norm(x), norm=nn.GroupNorm(1, 12)), "group_norm mixes them"),
         (Around(lambda x: x[:, 2:9], 7), "picks some of them by index"),
         (Around(lambda x: x * torch.arange(12.0).view(12, 1, 1)), "fixed size"),
         (Around(lambda x: x.sort(1).values), "sort, which is not understood"),
         (Around(lambda x: x.view(-1, 12, 4, 4)), "when they are fewer"),
         (Around(lambda x: x / x.shape[1]), "other constants"),
         (Around(lambda x: x + torch.tensor(sum(x[0, :, 0, 0].tolist()))), "other outputs"),
-        (Around(lambda x, _: x, unused=nn.Conv2d(12, 4, 1)), "inner.unused, which the example"),
+        (Around(lambda x, _: x, unused=nn.BatchNorm2d(12)), "inner.unused, which the example"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:shrink left")
@@ -220,7 +222,7 @@ def test_stacked_and_bidirectional_recurrent_layers(kind):
     [(128, 0.73, 32), (32, 0.73, 8), (16, 0.73, 4), (12, 0.25, 9), (100, 0, 100), (64, 1, 1)],
 )
 def test_widths_are_multiples_of_8_where_one_is_near(width, level, kept):
-    assert wf.coupling.ChannelGroup("", width, ()).kept(level) == kept
+    assert ChannelGroup("", width, ()).kept(level) == kept
 
 
 class RandomGraph(nn.Module):

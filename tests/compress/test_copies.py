@@ -41,16 +41,42 @@ def test_the_original_is_left_alone(build, compress):
     assert not any(layer.training for layer in smaller.modules())
 
 
+def moments(features):
+    return torch.var_mean(features.detach(), (0, 2, 3))
+
+
 @pytest.mark.parametrize("wrap", [lambda x: x, lambda x: (x, None), lambda x: {"input": x}])
-def test_batch_norm_gets_the_statistics_of_the_new_model(normalized, compress, wrap):
+def test_a_norms_outputs_keep_their_mean_and_variance_on_the_data(normalized, compress, wrap):
     normalized(torch.randn(4, 8, 5, 5) + 9)
-    batches = (3 * torch.randn(40, 8, 5, 5) + 1).split(10)
-    smaller = compress(normalized, data=map(wrap, batches))
-    features = torch.stack([smaller[1](batch) for batch in batches]).detach()
-    torch.testing.assert_close(smaller[2].running_mean, features.mean((0, 1, 3, 4)))
-    torch.testing.assert_close(smaller[2].running_var, features.var((1, 3, 4)).mean(0))
-    assert smaller[2].momentum == 0.1
+    inputs = 3 * torch.randn(400, 8, 5, 5) + 1
+    smaller = compress(normalized, data=map(wrap, inputs.split(150)))
     assert all(layer.training for layer in smaller.modules())
+    found, expected = (moments(model.eval()[:3](inputs)) for model in (smaller, normalized))
+    torch.testing.assert_close(found, expected, rtol=0.02, atol=1e-4)
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+def test_a_few_unusual_inputs_do_not_spoil_a_model_that_hardly_changed(batch):
+    model, example = zoo.build("mobilenet")
+    data = (2 * example + 1).split(batch)
+    unchanged = prune(model, 0, data=data)
+    torch.testing.assert_close(unchanged.state_dict(), model.state_dict(), rtol=0, atol=0)
+    found, expected = prune(model, 0.001, data=data)(example), model(example)
+    assert 0 < torch.dist(found, expected) < 1e-3 * expected.norm()
+
+
+def test_data_leaves_no_trace_in_a_streaming_layer(compress):
+    model = nn.Sequential(zoo.Streaming(24, 24), nn.BatchNorm1d(5))
+    assert not compress(model, data=[torch.randn(4, 5, 24)])[0].past.any()
+
+
+def test_gains_and_biases_are_left_alone_whatever_their_shape(compress):
+    model, example = zoo.build("wide_norm")
+    model.A_log = nn.Parameter(torch.arange(1.0, 17).log().repeat(128, 1))
+    smaller = compress(model)
+    assert not torch.allclose(smaller(example), model(example))
+    assert torch.equal(smaller.A_log, model.A_log)
+    torch.testing.assert_close(smaller[1].state_dict(), model[1].state_dict(), rtol=0, atol=0)
 
 
 def test_data_must_hold_batches(normalized, compress):
@@ -163,13 +189,14 @@ class FrozenNorm(nn.Module):
         partial(nn.InstanceNorm2d, track_running_stats=True),
     ],
 )
-def test_stale_statistics_are_refused_and_data_renews_them(normalized, compress, norm):
+def test_stale_statistics_are_refused_and_data_corrects_them(normalized, compress, norm):
     normalized[2] = norm(24)
     with pytest.raises(ValueError, match=r"may change what 2 receives.* Pass data="):
         compress(normalized)
     inputs = torch.randn(9, 8, 5, 5) + 3
     smaller = compress(normalized, data=inputs.split(4)).eval()
-    torch.testing.assert_close(smaller[2].running_mean, smaller[1](inputs).mean((0, 2, 3)))
+    found, expected = (moments(model.eval()[:3](inputs))[1] for model in (smaller, normalized))
+    torch.testing.assert_close(found, expected)
 
 
 def test_statistics_that_a_layer_keeps_of_its_own_products_are_refused(compress):
@@ -200,12 +227,12 @@ def test_data_must_reach_every_norm_that_was_trained(normalized, compress):
         compress(normalized, data=data)
 
 
-def test_a_batch_of_one_is_skipped_unless_all_are(compress):
+def test_batches_of_one_serve_but_one_example_does_not(compress):
     model, inputs = nn.Sequential(nn.Linear(50, 50), nn.BatchNorm1d(50)), torch.randn(9, 50)
-    smaller = compress(model, data=inputs.split(8))
-    torch.testing.assert_close(smaller[1].running_var, smaller[0](inputs[:8]).var(0))
+    apart, together = (compress(model, data=inputs.split(size)) for size in (1, 9))
+    torch.testing.assert_close(apart.state_dict(), together.state_dict())
     with pytest.raises(ValueError, match="more than one example"):
-        compress(model, data=inputs.split(1))
+        compress(model, data=[inputs[:1]])
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from wolfling.compress import factorize, prune
+from wolfling.compress import factorize
+from wolfling.compress.layers import ThinLayers
 
 
 class Doubled(nn.Linear):
@@ -44,13 +45,18 @@ def truncated(model, rank):
     return model, count
 
 
+def take_statistics(model, source):
+    for name, statistic in source.named_buffers():
+        model.get_buffer(name).copy_(statistic)
+
+
 @pytest.mark.parametrize("rank", [1, 5, 22, 1000])
 @pytest.mark.parametrize("grad", [False, True])
 def test_it_computes_the_truncated_svd_with_fewer_parameters(build, rank, grad):
     model, inputs = build()
     expected, count = truncated(model, rank)
     thin = factorize(model, rank=rank, data=[inputs])
-    expected = prune(expected, 0, data=[inputs])  # The same statistics.
+    take_statistics(expected, thin)
     with torch.set_grad_enabled(grad):  # Without it, attention reads its layers' weights itself.
         torch.testing.assert_close(thin(inputs), expected(inputs), rtol=1e-4, atol=1e-4)
     assert size(thin) == count
@@ -61,8 +67,9 @@ def test_the_zoo_computes_the_truncated_svd_and_can_be_pickled(name):
     model, example = zoo.build(name)
     expected, count = truncated(model, 6)
     thin = pickle.loads(pickle.dumps(factorize(model, rank=6, data=[example])))
+    take_statistics(expected, thin)
     with torch.no_grad():
-        outputs = zoo.run(prune(expected, 0, data=[example]), example)
+        outputs = zoo.run(expected, example)
         torch.testing.assert_close(zoo.run(thin, example), outputs, rtol=1e-3, atol=1e-4)
     assert size(thin) == count
 
@@ -92,8 +99,47 @@ def test_a_weight_that_other_code_computes_with_stays_whole():
         def forward(self, tokens):
             return super().forward(tokens).to(self[1].weight.dtype) @ self[0].weight.T
 
-    thin = factorize(Tied(nn.Embedding(90, 40), nn.Linear(40, 40)), rank=3)
-    assert size(thin) == 90 * 40 + 3 * 80 + 40
+    model = Tied(nn.Embedding(90, 40), nn.Linear(40, 40))
+    assert size(factorize(model, rank=3, data=[torch.arange(5)])) == 90 * 40 + 3 * 80 + 40
+    with pytest.raises(ValueError, match="Give factorize data="):
+        factorize(model, rank=3)
+
+
+class Inspecting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.body = nn.Embedding(90, 40), nn.Linear(40, 40)
+        self.optional = nn.Linear(40, 40)
+
+    def maybe(self, x):
+        return self.optional(x) if isinstance(self.optional, nn.Linear) else x
+
+
+def test_without_data_only_layers_that_the_code_looks_into_are_left():
+    class Borrowing(Inspecting):
+        def forward(self, tokens):
+            return self.decode(self.table(tokens))
+
+        def decode(self, x):
+            return x @ self.table.weight.T
+
+    model = Borrowing()
+    model.body = nn.Sequential(zoo.Residual(nn.Linear(40, 40)))
+    thin = factorize(model, rank=3)
+    assert type(thin.table) is nn.Embedding
+    assert type(thin.optional) is type(thin.body[0].branch) is ThinLayers
+
+
+def test_a_layer_whose_class_the_code_tests_is_left_or_refused():
+    class Testing(Inspecting):
+        def forward(self, tokens):
+            return self.maybe(tokens)
+
+    model, x = Testing(), torch.randn(3, 40)
+    assert torch.equal(factorize(model, rank=3, data=[x])(x), model(x))
+    hidden = zoo.Applied(lambda x, a: a(x) if hasattr(a, "reset_parameters") else x, model.body)
+    with pytest.raises(ValueError, match="depends on a layer's class"):
+        factorize(hidden, rank=3, data=[x])
 
 
 def test_a_model_with_no_layer_to_split_is_refused():
@@ -150,8 +196,8 @@ def test_a_subclass_and_a_hook_keep_their_behaviour():
     [
         ({}, "either rank or budget"),
         ({"rank": 2, "budget": 0.5}, "either rank or budget"),
-        ({"rank": 0}, "rank must be a whole number"),
-        ({"rank": 0.1}, "rank must be a whole number"),
+        ({"rank": 0}, "rank must be an integer"),
+        ({"rank": 0.1}, "rank must be an integer"),
         ({"budget": 5000}, r"budget must be a number in \(0, 1\]"),
         ({"budget": 0.01}, "still has 120 of its 1,640 parameters"),
     ],

@@ -3,7 +3,6 @@
 from functools import partial
 
 import pytest
-import torch
 import zoo
 from torch import nn
 
@@ -41,15 +40,12 @@ def test_a_layer_of_16_times_the_size_keeps_4_times_the_weights():
     assert found[model[2].weight] is None
 
 
-def test_by_filter_training_leaves_nothing_for_prune_to_change():
-    model, example = zoo.build("mobilenet")
-    optimizer = wf.Adam(sparse_groups(model, 0.5, by="filter", ramp=3))
-    for _ in range(3):
-        model(example).sum().backward()
-        optimizer.step()
-    pruned = wf.prune(model, 0.5, by="filter")
-    assert torch.equal(pruned(example), model(example))
-    assert wf.shrink(pruned, example)[3][0].weight.shape == (64, 16, 1, 1)
+@pytest.mark.parametrize("recipe", [sparse_groups, low_rank_groups])
+def test_a_gain_with_three_dimensions_gets_no_ball(recipe):
+    model, _ = zoo.build("wide_norm")
+    found = balls(recipe(model, 0.8))
+    assert found[model[3].weight]
+    assert not any(found[parameter] for parameter in model[1].parameters())
 
 
 def test_a_narrow_layer_is_free_and_the_others_share_the_rest_of_the_budget():

@@ -1,6 +1,7 @@
 """The compact file."""
 
 import copy
+import os
 import zlib
 from pathlib import Path
 
@@ -84,6 +85,16 @@ def test_a_file_of_format_2_loads_into_the_architecture_it_was_shrunk_from():
     assert model[1].num_features == 8
 
 
+def test_a_file_of_format_2_with_fewer_heads_loads():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    sizes = {"vocab_size": 20, "n_embd": 8, "n_layer": 1, "n_head": 4, "n_positions": 8}
+    model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=1, eos_token_id=1)).eval()
+    load_pruned(model, FILES / "format-2-heads.safetensors")
+    expected = load_file(FILES / "format-2-heads-outputs.safetensors")
+    torch.testing.assert_close(model(expected["tokens"]).logits, expected["logits"])
+
+
 def test_a_flipped_bit_anywhere_is_refused(path):
     save_pruned(prune(nn.Linear(10, 4), 0.8, min_size=0), path)
     assert "weight/mask" in load_file(path)
@@ -96,19 +107,61 @@ def test_a_flipped_bit_anywhere_is_refused(path):
             load_pruned(layer, path)
 
 
+TYPES = [
+    *(torch.float64, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2, torch.complex64),
+    *(torch.int64, torch.uint16, torch.uint32, torch.uint64, torch.bool),
+]
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+def test_a_sparse_buffer_of_any_type_comes_back_exactly(path, dtype):
+    saved, loaded = nn.Module(), nn.Module()
+    saved.register_buffer("b", (3 * torch.eye(40)).to(dtype))
+    loaded.register_buffer("b", torch.ones(40, 40).to(dtype))
+    save_pruned(saved, path)
+    assert "b/mask" in load_file(path)
+    assert load_pruned(loaded, path).b.tolist() == saved.b.tolist()
+
+
+def test_a_layer_learns_its_version_from_the_load(path):
+    class Versioned(nn.Linear):
+        _version = 2
+
+        def _load_from_state_dict(self, state, prefix, metadata, *rest):
+            self.loaded_version = metadata.get("version")
+            super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+    save_pruned(nn.Sequential(Versioned(2, 2)), path)
+    assert load_pruned(nn.Sequential(Versioned(2, 2)), path)[0].loaded_version == 2
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions and links")
+@pytest.mark.parametrize("link", [Path.symlink_to, Path.hardlink_to])
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_saving_through_a_link_keeps_the_link_and_the_files_mode(path, link, mode):
+    path.write_bytes(b"old")
+    path.chmod(mode)
+    link(other := path.with_name("link"), path)
+    save_pruned(layer := nn.Linear(5, 2), other)
+    assert other.samefile(path)
+    assert path.stat().st_mode & 0o777 == mode
+    assert torch.equal(load_pruned(nn.Linear(5, 2), path).weight, layer.weight)
+    assert len(list(path.parent.iterdir())) == 2
+
+
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
 @given(
     st.lists(st.integers(0, 9), max_size=3),
     st.floats(0, 1),
-    st.sampled_from([torch.float64, torch.bfloat16, torch.complex64, torch.int64, torch.bool]),
+    st.sampled_from(TYPES),
 )
 def test_any_buffer_comes_back_exactly(tmp_path_factory, shape, density, dtype):
     path = tmp_path_factory.getbasetemp() / "buffer.safetensors"
     saved, loaded = nn.Module(), nn.Module()
     saved.register_buffer("b", (9 * torch.randn(shape) * (torch.rand(shape) < density)).to(dtype))
-    loaded.register_buffer("b", torch.ones(shape, dtype=dtype))
+    loaded.register_buffer("b", torch.ones(shape).to(dtype))
     save_pruned(saved, path)
-    assert torch.equal(load_pruned(loaded, path).b, saved.b)
+    assert load_pruned(loaded, path).b.tolist() == saved.b.tolist()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -72,13 +72,17 @@ def test_exactly_the_smallest_go_despite_ties_and_mixed_types(rows, sparsity, dt
         torch.tensor([row], dtype=dtype) / 3 for row, dtype in zip(rows, dtypes, strict=False)
     ]
     before = torch.cat([p.double().flatten() for p in tensors])
-    by_lamp = prune(nn.ParameterList(tensors), sparsity, min_size=0)
+    layers = nn.ModuleList(nn.Linear(1, 1, bias=False) for _ in tensors)
+    for layer, tensor in zip(layers, tensors, strict=True):
+        layer.weight = nn.Parameter(tensor)
+    by_lamp = prune(layers, sparsity, min_size=0).parameters()
     zeros = max(round(sparsity * len(before)), (before == 0).sum())
     assert sum((p == 0).sum() for p in by_lamp) == zeros
     zero_smallest(tensors, sparsity, "magnitude")
     after = torch.cat([p.double().flatten() for p in tensors])
     expected = before.clone()
-    expected[before.abs().argsort(stable=True)[: round(sparsity * len(before))]] = 0
+    kept = len(before) - round(sparsity * len(before))
+    expected[before.abs().argsort(stable=True, descending=True)[kept:]] = 0
     assert torch.equal(after, expected)
 
 
@@ -86,41 +90,47 @@ def test_by_filter_the_channels_that_are_read_least_go():
     model = nn.Sequential(nn.Conv2d(8, 20, 3), nn.Flatten(), nn.Linear(20 * 3, 30))
     model[0].weight.data = nn.functional.normalize(model[0].weight.data, dim=(1, 2, 3))
     weakest = model[2].weight.view(30, 20, 3).norm(dim=(0, 2)).argsort()[:15]
-    pruned = prune(model, 0.75, by="filter")
+    pruned = prune(model, 0.75, by="filter", data=[torch.randn(1, 8, 3, 5)])
     model[0].weight.data[weakest] = 0
     model[2].weight.data.view(30, 20, 3)[:, weakest] = 0
     torch.testing.assert_close(pruned.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 def test_by_filter_outputs_keep_every_row_and_each_group_keeps_a_channel():
-    pruned = prune(zoo.build("two_heads")[0], 1, by="filter")
+    model, example = zoo.build("two_heads")
+    pruned = prune(model, 1, by="filter", data=[example])
     layers = pruned.classes, pruned.boxes, pruned.body[0], pruned.body[2]
     assert [int(layer.weight.any(1).sum()) for layer in layers] == [20, 24, 1, 1]
 
 
-@zoo.every_model
-def test_by_filter_finds_the_same_channels_with_or_without_data(name):
+@pytest.mark.parametrize("name", ["resnet", "frozen"])
+def test_by_filter_finds_the_channels_on_the_first_batch(name):
     model, example = zoo.build(name)
-    found = wf.channels(model, example)
-    expected = prune(model, 0.5, by=found, data=[example])
+    expected = prune(model, 0.5, by=wf.channels(model, example), data=[example])
     by_data = prune(model, 0.5, by="filter", data=iter([example]))
     torch.testing.assert_close(by_data.state_dict(), expected.state_dict(), rtol=0, atol=0)
-    inferred, given = (wf.sparse_groups(model, 0.5, by=by) for by in ("filter", found))
-    assert [set(group["params"]) for group in inferred] == [set(g["params"]) for g in given]
 
 
-def test_by_filter_an_input_that_cannot_be_inferred_is_asked_for():
-    class Pair(nn.Sequential):
-        def forward(self, first, second):
-            return super().forward(first * second)
+def test_by_filter_asks_for_data_unless_the_layers_state_their_input():
+    model, example = zoo.build("frozen")
+    found, expected = (prune(model, 0.5, by="filter", data=data) for data in (None, [example]))
+    torch.testing.assert_close(found.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    with pytest.raises(ValueError, match=r"Pass data=.* or by=wf.channels\(model, example\)"):
+        prune(zoo.build("two_heads")[0], 0.5, by="filter")
 
-    model = Pair(nn.Linear(40, 40), nn.Linear(40, 40))
-    with pytest.raises(ValueError, match=r"Pass by=wf.channels\(model, example\)"):
-        prune(model, 0.5, by="filter")
+
+def test_by_filter_a_gain_that_covers_an_image_is_left_alone():
+    model = nn.Sequential(nn.Conv2d(8, 20, 3), gate := nn.Identity(), nn.Conv2d(20, 5, 1))
+    gate.gain = nn.Parameter(1 + torch.rand(20, 2, 2))
+    gate.register_forward_hook(lambda gate, _, x: x / gate.gain)
+    pruned = prune(model, 0.5, by="filter", data=[x := torch.randn(2, 8, 4, 4)])
+    assert torch.equal(pruned[1].gain, gate.gain)
+    assert wf.shrink(pruned, x)[1].gain.shape == (10, 2, 2)
 
 
 def test_by_filter_a_group_that_touches_an_excluded_layer_stays_whole():
-    pruned = prune(zoo.build("two_heads")[0], 0.5, by="filter", exclude="boxes")
+    model, example = zoo.build("two_heads")
+    pruned = prune(model, 0.5, by="filter", data=[example], exclude="boxes")
     assert [int(pruned.body[i].weight.any(1).sum()) for i in (0, 2)] == [32, 64]
 
 

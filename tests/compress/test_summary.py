@@ -4,6 +4,7 @@ import pytest
 import torch
 import zoo
 from torch import nn
+from torch.nn.utils import parametrize, prune
 from torch.utils.flop_counter import FlopCounterMode
 
 import wolfling as wf
@@ -34,3 +35,21 @@ def test_each_nonzero_weight_counts_once_for_each_use():
     found = wf.summary(model, torch.randn(2, 8, 5, 5)).tensors
     for index, uses in enumerate([2 * 9, 2 * 9, 2 * 30 * 4]):
         assert found[f"{index}.weight"].multiply_adds == uses * model[index].weight.count_nonzero()
+
+
+class Masked(nn.Module):
+    def forward(self, weight):
+        return weight * (torch.arange(len(weight)) < 5).view(-1, 1)
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        lambda layer: prune.l1_unstructured(layer, "weight", 0.9),
+        lambda layer: parametrize.register_parametrization(layer, "weight", Masked()),
+    ],
+)
+def test_a_weight_behind_a_mask_counts_with_its_zeros(mask):
+    mask(layer := nn.Linear(20, 50, bias=False))
+    [counts] = wf.summary(layer, torch.randn(3, 20)).tensors.values()
+    assert (counts.weights, counts.nonzero, counts.multiply_adds) == (1000, 100, 300)

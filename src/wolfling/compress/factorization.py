@@ -7,12 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from wolfling.compress.coverage import check_finite, covered
-from wolfling.compress.layers import Factors, split
+from wolfling.compress.layers import Factors, ThinLayers, substitute, thin_layers
 from wolfling.compress.splittable import splittable
 from wolfling.compress.statistics import settle_statistics
 from wolfling.linalg import singular_vectors, squared_singular_values
+from wolfling.model.comparing import difference, outputs_of, tolerance_for
 from wolfling.model.copies import working_copy
+from wolfling.model.examples import Example, peek
+from wolfling.model.pretrained import refuse_save_pretrained
 from wolfling.model.selection import MIN_SIZE, Excluded
+from wolfling.model.state import keeping_state
 from wolfling.ranges import FRACTION
 
 
@@ -28,21 +32,24 @@ def factorize(
     """Return a copy of the model with its weights replaced by their truncated SVDs.
 
     A dense, convolutional or embedding layer becomes two thin layers, if they are smaller than it.
-    A kernel is a matrix of shape (out, rest). Ties and hooks are kept. Layers that cannot be split
-    stay whole: recurrent layers, `nn.MultiheadAttention`, grouped and transposed convolutions,
-    subclasses with code of their own, and layers whose weight other code computes with.
+    A kernel is a matrix of shape (out, rest). Ties and hooks are kept. These layers are not split:
+    recurrent layers, `nn.MultiheadAttention`, grouped and transposed convolutions, subclasses with
+    code of their own, and layers whose weight or class other code looks at.
 
     Args:
         model: Any module. It is left as it is.
         rank: The rank of every weight. Give this or `budget`.
         budget: The share of all the model's parameters that may remain, such as 0.1. Each goes
             where it keeps the largest share of a weight's squared norm.
-        data: Batches of training data, on which BatchNorm's statistics are recomputed.
-        min_size: Tensors with no more entries than this, or under two dimensions, stay whole.
-        exclude: What stays whole too: names, glob patterns, layer classes, layers or parameters.
+        data: Batches of training data, on which BatchNorm's statistics are corrected. The first
+            also shows which weights other code computes with. Without it, no layer is split whose
+            weight a `forward` around it may name.
+        min_size: Matrices with no more entries than this are left as they are.
+        exclude: What is left too: names, glob patterns, layer classes, layers or parameters.
 
     Raises:
-        ValueError: The input of a BatchNorm layer changes, and there is no `data`.
+        ValueError: The input of a BatchNorm layer changes, and there is no `data`. Or the model
+            treats two thin layers otherwise than one, on the first batch.
 
     Examples:
         >>> thin = wf.factorize(nn.Linear(200, 100), rank=8)
@@ -52,30 +59,68 @@ def factorize(
     if (rank is None) == (budget is None):
         raise ValueError("Give either rank or budget, as in rank=16 or budget=0.1.")
     if rank is not None and not (isinstance(rank, int) and rank >= 1):
-        raise ValueError(f"rank must be a whole number of at least 1, not {rank!r}.")
-    check_finite(weights := factorizable(model, min_size, exclude))
+        raise ValueError(f"rank must be an integer of at least 1, not {rank!r}.")
+    example, data = (None, None) if data is None else peek(data)
+    check_finite(weights := factorizable(model, min_size, exclude, example))
     room = 0 if budget is None else room_for_factors(model, weights, budget)
-    thin = working_copy(model)
     ranks = dict.fromkeys(weights, rank) if rank else _share_out(weights, room)
-    factors: dict[Tensor, Factors] = {
-        thin.get_parameter(name): _truncate(weight, ranks[name])
+    gaining = {
+        name: weight
         for name, weight in weights.items()
         if ranks[name] * cost_per_rank(weight) < weight.numel()
     }
-    split(thin, factors)
-    settle_statistics(model, thin, data)
+    thin = working_copy(model)
+    factors: dict[Tensor, Factors] = {
+        thin.get_parameter(name): _truncate(weight, ranks[name]) for name, weight in gaining.items()
+    }
+    _split(thin, thin_layers(thin, factors), example)
+    settle_statistics(model, thin, set(gaining.values()), data)
     return thin
 
 
-def factorizable(model: nn.Module, min_size: int, exclude: Excluded) -> dict[str, nn.Parameter]:
+def factorizable(
+    model: nn.Module, min_size: int, exclude: Excluded, example: Example | None = None
+) -> dict[str, nn.Parameter]:
     """Return the covered weights whose layers can be split."""
-    weights, candidates = covered(model, min_size=min_size, exclude=exclude), splittable(model)
+    weights = covered(model, min_size=min_size, exclude=exclude)
+    candidates = splittable(model, example)
     if candidates.isdisjoint(weights.values()):
         raise ValueError(
             f"Nothing to factorize: {next(iter(weights))} and the other covered weights are not "
-            "those of plain dense, convolutional or embedding layers. Use prune for them."
+            "those of plain dense, convolutional or embedding layers, or other code may use them. "
+            "Give factorize data= to find out which it does use, or use prune."
         )
     return {name: weight for name, weight in weights.items() if weight in candidates}
+
+
+def _split(
+    model: nn.Module, substitutes: Mapping[nn.Module, ThinLayers], example: Example | None
+) -> None:
+    """Put the thin layers in, and check on the example that only their arithmetic matters."""
+    expected = [] if example is None else _outputs_in_disguise(model, substitutes, example)
+    substitute(model, substitutes)
+    found = [] if example is None else outputs_of(model, example)
+    if fault := difference(expected, found, tolerance_for(model)):
+        raise ValueError(
+            f"The model {fault} when two thin layers stand in for one, so its code depends on a "
+            "layer's class or attributes. Exclude that layer."
+        )
+    refuse_save_pretrained(
+        model,
+        substitutes,
+        "Its config does not describe the thin layers. Save it with torch.save, or export it.",
+    )
+
+
+def _outputs_in_disguise(
+    model: nn.Module, substitutes: Mapping[Any, ThinLayers], example: Example
+) -> list[Tensor]:
+    """Return the outputs if the old layers stay, and compute what their substitutes would."""
+    with keeping_state(model):
+        for layer, thin in substitutes.items():
+            layer.weight.detach().copy_(thin.weight.detach())
+            layer.forward = lambda *args, thin=thin, **kwargs: thin(*args, *kwargs.values())
+        return outputs_of(model, example)
 
 
 def cost_per_rank(weight: Tensor) -> int:
@@ -105,7 +150,7 @@ def _share_out(weights: Mapping[str, Tensor], room: int) -> dict[str, int]:
         energies = squared_singular_values(_matrix(weight))
         gain = (energies / energies.sum() / cost_per_rank(weight)).nan_to_num()
         gain[0] = torch.inf  # Every weight gets rank 1.
-        # Past the rank at which factors stop being smaller, the whole weight is paid for.
+        # Past the rank at which factors stop being smaller, the dense weight is paid for.
         sizes = (torch.arange(len(gain) + 1) * cost_per_rank(weight)).clamp(max=weight.numel())
         gains.append(gain)
         costs.append(sizes.diff())

@@ -109,7 +109,8 @@ def encode_tensor(tensor: Tensor) -> Parts:
         packer = zlib.compressobj(strategy=zlib.Z_RLE)
         mask = packer.compress(np.packbits(kept.numpy()).tobytes()) + packer.flush()
         parts["mask"] = torch.frombuffer(bytearray(mask), dtype=torch.uint8)
-        values = values[torch.from_numpy(np.flatnonzero(kept.numpy()))]
+        positions = torch.from_numpy(np.flatnonzero(kept.numpy()))
+        values = _as_integers(values)[positions].view(values.dtype)
     return parts | {"values": values.clone(memory_format=torch.contiguous_format)}
 
 
@@ -124,9 +125,15 @@ def _decode(parts: Parts, name: str, shape: torch.Size) -> Tensor:
     positions = np.flatnonzero(np.unpackbits(np.frombuffer(bits, np.uint8), count=size).view(bool))
     if not unpacker.eof or values.shape != positions.shape:
         raise ValueError(f"the mask of {name} is damaged")
-    dense = values.new_zeros(size)
-    dense[torch.from_numpy(positions)] = values
-    return dense.view(shape)
+    dense = _as_integers(values).new_zeros(size)
+    dense[torch.from_numpy(positions)] = _as_integers(values)
+    return dense.view(values.dtype).view(shape)
+
+
+def _as_integers(values: Tensor) -> Tensor:
+    """View entries as signed integers, since torch cannot index uint16 and some other types."""
+    types = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    return values.view(types.get(values.element_size(), values.dtype))
 
 
 def _checksum(metadata: Mapping[str, str], entries: Mapping[str, Tensor]) -> str:

@@ -11,14 +11,12 @@ from torch import Tensor, nn
 
 from wolfling.compress.coverage import covered
 from wolfling.compress.factorization import cost_per_rank, factorizable, room_for_factors
-from wolfling.compress.structured.choosing import By, covered_channels, is_by_weight
-from wolfling.model.selection import MIN_SIZE, Excluded, is_covered
+from wolfling.model.selection import MIN_SIZE, Excluded
 from wolfling.ranges import BELOW_ONE, NON_NEGATIVE
 from wolfling.sets import ConvexSet, KSupport, SpectralKSupport
-from wolfling.sparsity.config import Sparsity
 
 Groups = list[dict[str, Any]]
-Balls = Mapping[Tensor, ConvexSet | None]
+Balls = Mapping[Tensor, ConvexSet]
 
 # Trained weights are a blend of vertices, so a vertex may take only part of what is to remain.
 _VERTEX_SHARE = 0.2
@@ -31,7 +29,6 @@ def sparse_groups(
     model: nn.Module,
     sparsity: float,
     *,
-    by: By = "weight",
     lr: float | None = None,
     scale: float = 3,
     ramp: int = 100,
@@ -43,14 +40,9 @@ def sparse_groups(
     Each covered weight gets a `KSupport` ball whose k grows as the square root of its size, so
     that small layers stay denser. The other parameters are free, and take the optimizer's own `lr`.
 
-    A ball cannot empty a channel under BatchNorm, which scales it up again. So by channel there are
-    no balls: the groups carry a [`Sparsity`][wolfling.Sparsity] that removes the channels during
-    the first `ramp` steps, and `lr` is the hidden layers' rate, by default the optimizer's.
-
     Args:
         model: The model to be trained.
         sparsity: The most that will be pruned.
-        by: As it will be given to `prune`.
         lr: The rate of the constrained weights. By default it is 8 times the optimizer's.
         scale: Each ball's radius over its weight's L2 norm. The default is for a fresh model.
         ramp: The steps over which each ball tightens from the weight's own norm.
@@ -64,15 +56,6 @@ def sparse_groups(
         [0.04, 0.04, 0.005]
     """
     kept = 1 - BELOW_ONE.check("sparsity", sparsity)
-    if not is_by_weight(by):
-        found, matrices = covered_channels(model, by, None, min_size, exclude)
-        spans = (span for group in found for span in group.spans if span.tensor in matrices)
-        makers = {matrices[span.tensor] for span in spans if span.axis == 0 and not span.reads}
-        hidden = [p for p in model.parameters() if p in makers and is_covered(p, min_size)]
-        total_steps = 2 * math.ceil(NON_NEGATIVE.check("ramp", ramp))
-        removal = Sparsity(sparsity, total_steps, by=found, min_size=min_size)
-        groups = _groups(model, dict.fromkeys(hidden), lr, 1)
-        return [group | {"sparsity": removal} for group in groups]
     weights = covered(model, min_size=min_size, exclude=exclude).values()
     sizes = [weight.numel() for weight in weights]
     factor = _VERTEX_SHARE * kept * sum(sizes) / sum(map(math.sqrt, sizes))
@@ -135,7 +118,7 @@ def low_rank_groups(
 def _groups(model: nn.Module, balls: Balls, lr: float | None, multiple: float) -> Groups:
     """Gather the parameters that share a ball, and then the free ones."""
     rate = {"lr_multiple": multiple} if lr is None else {"lr": NON_NEGATIVE.check("lr", lr)}
-    members: dict[ConvexSet | None, list[Tensor]] = {}
+    members: dict[ConvexSet, list[Tensor]] = {}
     for weight, ball in balls.items():
         members.setdefault(ball, []).append(weight)
     groups: Groups = [{"params": ps, "constraint": ball, **rate} for ball, ps in members.items()]

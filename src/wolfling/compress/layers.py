@@ -1,4 +1,4 @@
-"""Two thin layers in the place of one."""
+"""Two thin layers that do the work of one."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-_KINDS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Embedding)
+from wolfling.model.layers import Kind, kind_of, output_axis, stock_class
+from wolfling.model.replacing import Edits, replace
 
 
 class Factors(NamedTuple):
@@ -44,60 +45,51 @@ class ThinLayers(nn.Sequential):
         return getattr(self[1], "bias", None)
 
 
-def kind_of(layer: Any) -> Any:
-    """Return the class whose work a layer does, unless its own code or an option changes that."""
-    if "forward" in vars(layer) or [*layer.children(), *layer.buffers()]:
-        return None
-    if {name for name, _ in layer.named_parameters()} - {"weight", "bias"}:
-        return None
-    if getattr(layer, "groups", 1) != 1 or getattr(layer, "max_norm", None) is not None:
-        return None
-    if type(layer).__name__ == "Conv1D" and type(layer).__module__.startswith("transformers."):
-        return Expand
-    for kind in _KINDS:
-        if isinstance(layer, kind):
-            own = type(layer).__mro__[: type(layer).__mro__.index(kind)]
-            methods = {name for base in own for name, v in vars(base).items() if callable(v)}
-            return None if methods - {"__init__", "reset_parameters", "extra_repr"} else kind
-    return None
+def has_halves(layer: Any) -> bool:
+    """Tell whether two thin layers can do a layer's work, with the options that it has."""
+    is_plain = (
+        stock_class(layer) not in (None, nn.EmbeddingBag)
+        and kind_of(layer) in (Kind.DENSE, Kind.CONVOLUTION, Kind.EMBEDDING)
+        and not [*layer.children(), *layer.buffers()]
+        and {name for name, _ in layer.named_parameters()} <= {"weight", "bias"}
+    )
+    return is_plain and getattr(layer, "groups", 1) == 1 and not getattr(layer, "max_norm", None)
 
 
-def split(model: nn.Module, factors: Mapping[Tensor, Factors]) -> None:
-    """Turn each layer that holds one of these weights into two thin layers, in place.
+def thin_layers(model: nn.Module, factors: Mapping[Tensor, Factors]) -> dict[nn.Module, ThinLayers]:
+    """Return a substitute for each layer that holds one of these weights."""
+    return {
+        layer: ThinLayers(*_halves(layer, *factors[weight]))
+        for layer in model.modules()
+        for weight in layer.parameters(recurse=False)
+        if weight in factors
+    }
 
-    The layer stays the same object, so it keeps its hooks, its attributes such as `in_features`,
-    and its place in any plain list through which the model calls it.
-    """
-    layer: Any
-    for layer in list(model.modules()):
-        weight = dict(layer.named_parameters(recurse=False)).get("weight")
-        if weight is not None and weight in factors:
-            halves = _halves(layer, *factors[weight])
-            for name in ("weight", "bias"):
-                if hasattr(layer, name):
-                    delattr(layer, name)
-            layer.__class__ = ThinLayers
-            layer.extend(halves).train(layer.training)
+
+def substitute(model: nn.Module, substitutes: Mapping[nn.Module, ThinLayers]) -> None:
+    """Turn these layers of the model into their substitutes, in place."""
+    for layer, thin in substitutes.items():
+        replace(layer, thin)
+    # A layer's fused path would multiply the factors out in each call. Its encoder keeps its own
+    # path, which decides what the padded positions hold.
     for layer in model.modules():
-        # Its fused path at inference would multiply the factors out in each call.
-        if isinstance(layer, nn.TransformerEncoderLayer) and any(
-            isinstance(child, ThinLayers) for child in layer.children()
-        ):
-            layer.activation_relu_or_gelu = 0
+        if isinstance(layer, nn.TransformerEncoderLayer):
+            Edits().leave_fused_paths(layer, substitutes)
 
 
 def _halves(layer: Any, left: nn.Parameter, right: nn.Parameter) -> list[nn.Module]:
-    kind, rank = kind_of(layer), len(right)
-    if kind is Expand:
+    cls: Any = stock_class(layer)
+    rank = len(right)
+    if kind_of(layer) is Kind.DENSE and output_axis(layer) == 1:
         return [Expand(left), Expand(right, layer.bias)]
-    if kind is nn.Embedding:
+    if cls is nn.Embedding:
         options = {name: getattr(layer, name) for name in ("padding_idx", "scale_grad_by_freq")}
         table = nn.Embedding(len(left), rank, **options, sparse=layer.sparse, device="meta")
         table.weight = left
         return [table, Expand(right)]
     window = ("kernel_size", "stride", "padding", "dilation", "padding_mode")
-    options = {} if kind is nn.Linear else {name: getattr(layer, name) for name in window}
-    first = kind(right.shape[1], rank, **options, bias=False, device="meta")
-    second = kind(rank, len(left), *[1] * bool(options), device="meta")
+    options = {} if cls is nn.Linear else {name: getattr(layer, name) for name in window}
+    first = cls(right.shape[1], rank, **options, bias=False, device="meta")
+    second = cls(rank, len(left), *[1] * bool(options), device="meta")
     first.weight, second.weight, second.bias = right, left, layer.bias
     return [first, second]

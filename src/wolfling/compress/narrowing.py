@@ -7,6 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from wolfling.model.code import names_in_forward
+from wolfling.model.layers import Kind, kind_of
+from wolfling.model.matrices import Matrix, matrices
+from wolfling.model.pretrained import refuse_save_pretrained
+
+Shapes = Mapping[Tensor, torch.Size]
+
 _ORIGINAL = "unshrunk_shapes"
 """The attribute in which a narrowed layer remembers its architecture, for `save_pruned`."""
 
@@ -24,38 +31,48 @@ _SIZES = {
 }
 """A layer's attributes that follow an axis of one of its own tensors."""
 
-_HEADS = (
-    *("heads", "n_head", "n_heads", "num_attention_heads", "num_heads", "num_key_value_heads"),
-    *("all_head_size", "attn_dim", "inner_dim", "split_size"),
-)
-"""An attention layer's attributes that follow the outputs of its first projection."""
+# The usual names in an attention layer.
+_HEADS = ("heads", "n_head", "n_heads", "nhead", "num_attention_heads", "num_heads")
+_KEY_HEADS = ("kv_heads", "n_kv_head", "n_kv_heads", "num_key_value_heads", "num_kv_heads")
+_FEATURES_OF_HEADS = ("all_head_size", "attn_dim", "inner_dim", "split_size")
+_HEADS_PER_KEY = ("n_rep", "num_key_value_groups", "num_queries_per_kv")
+_OUTPUT_PROJECTIONS = ("c_proj", "dense", "o_proj", "out_proj", "proj", "to_out", "wo")
 
 
-def resize(model: nn.Module, shapes: Mapping[Tensor, torch.Size]) -> None:
+class LayerConfig:
+    """One layer's view of a Hugging Face model's shared `config`, with its own numbers of heads."""
+
+    def __init__(self, shared: Any, sizes: Mapping[str, int]) -> None:
+        self.shared = shared
+        vars(self).update(sizes)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "shared" or name.startswith("__"):  # As `copy` and `pickle` ask.
+            raise AttributeError(name)
+        return getattr(self.shared, name)
+
+
+def resize(model: nn.Module, shapes: Shapes) -> None:
     """Give these tensors of the model new shapes, in place. Their values are left unset.
 
     Each stays the same object, in the same memory format, so ties hold.
     """
-
-    def ratio(tensor: Any, axis: int) -> Fraction:
-        if not isinstance(tensor, Tensor) or tensor not in shapes or tensor.ndim <= axis:
-            return Fraction(1)
-        return Fraction(shapes[tensor][axis], tensor.shape[axis])
-
+    changed = set()
     for layer in model.modules():
         own = _own_tensors(layer)
-        for name, source in _followers(layer, own).items():
-            if type(size := vars(layer).get(name)) is int:
-                setattr(layer, name, int(size * ratio(*source)))
         if resized := {name: tuple(t.shape) for name, t in own.items() if t in shapes}:
             setattr(layer, _ORIGINAL, resized | getattr(layer, _ORIGINAL, {}))
+            _update_sizes(layer, shapes)
+            changed.add(layer)
+        _update_heads(layer, shapes)
     for tensor, shape in shapes.items():
-        options: dict[str, Any] = {"dtype": tensor.dtype, "device": tensor.device}
-        tensor.grad, order = None, tensor.dim_order()
-        if tensor.requires_grad:  # Only a change of type makes autograd forget the old shape.
-            other = torch.float16 if tensor.dtype == torch.float32 else torch.float32
-            tensor.data = tensor.new_empty(0, dtype=other)
-        tensor.data = torch.empty_permuted(shape, order, **options)
+        _reallocate(tensor, shape)
+    refuse_save_pretrained(
+        model,
+        changed,
+        "It is narrower than its config says. Save it with wf.save_pruned, and load that file "
+        "with wf.load_pruned into a model built from the config.",
+    )
 
 
 def original_shapes(model: nn.Module) -> dict[Tensor, tuple[int, ...]]:
@@ -69,27 +86,83 @@ def original_shapes(model: nn.Module) -> dict[Tensor, tuple[int, ...]]:
     }
 
 
+def _reallocate(tensor: Tensor, shape: torch.Size) -> None:
+    options: dict[str, Any] = {"dtype": tensor.dtype, "device": tensor.device}
+    tensor.grad, order = None, tensor.dim_order()
+    if tensor.requires_grad:  # Only a change of type makes autograd forget the old shape.
+        other = torch.float16 if tensor.dtype == torch.float32 else torch.float32
+        tensor.data = tensor.new_empty(0, dtype=other)
+    tensor.data = torch.empty_permuted(shape, order, **options)
+
+
+def _update_sizes(layer: nn.Module, shapes: Shapes) -> None:
+    """Scale each attribute that follows an axis of one of the layer's own tensors."""
+    sources, kind = dict(_SIZES), kind_of(layer)
+    if kind is Kind.NORM:
+        sources |= {name: [("weight", 0)] for name in ("num_channels", "num_groups")}
+    elif kind in (Kind.CONVOLUTION, Kind.TRANSPOSED_CONVOLUTION):
+        if getattr(layer, "groups", 1) > 1:
+            sources |= {name: [("weight", 0)] for name in ("in_channels", "out_channels", "groups")}
+        else:
+            outputs = int(kind is Kind.TRANSPOSED_CONVOLUTION)
+            sources["out_channels"] = [("weight", outputs)]
+            sources["in_channels"] = [("weight", 1 - outputs)]
+    own = _own_tensors(layer)
+    for name, size in _integers(layer, tuple(sources)).items():
+        for key, axis in sources[name]:
+            if key in own and axis < own[key].ndim:
+                setattr(layer, name, int(size * _ratio(own[key], axis, shapes)))
+
+
+def _update_heads(layer: Any, shapes: Shapes) -> None:
+    """Scale an attention layer's numbers of heads as the features of its queries are scaled.
+
+    A key head goes with all its query heads. Only the last one can lose some of them.
+    """
+    names = *_HEADS, *_KEY_HEADS, *_FEATURES_OF_HEADS
+    sizes, per_key = _integers(layer, names), _integers(layer, _HEADS_PER_KEY)
+    is_attention = (sizes or per_key) and kind_of(layer) is not Kind.ATTENTION
+    if not is_attention or not (source := _axis_of_heads(layer)):
+        return
+    weight, axis = source
+    if (ratio := _ratio(weight, axis, shapes)) == 1:
+        return
+
+    def scaled(old: Mapping[str, int]) -> dict[str, int]:
+        return {name: max(1, int(size * ratio)) for name, size in old.items()}
+
+    vars(layer).update(scaled(sizes))
+    heads = list(_integers(layer, _HEADS).values())
+    heads += [shapes[weight][axis] // size for size in _integers(layer, ("head_dim",)).values()]
+    vars(layer).update({name: min([count, *heads]) for name, count in per_key.items()})
+    if hasattr(layer, "config"):
+        used = tuple(names_in_forward(layer) & {*_HEADS, *_KEY_HEADS})
+        if in_config := {n: size for n in used if (size := getattr(layer.config, n, None))}:
+            layer.config = LayerConfig(layer.config, scaled(in_config))
+
+
+def _axis_of_heads(layer: nn.Module) -> tuple[Tensor, int] | None:
+    """Return the inputs of an attention layer's output projection, or its first layer's outputs."""
+
+    def first_dense(part: nn.Module) -> Matrix | None:
+        return next((m for m in matrices(part).values() if m.kind is Kind.DENSE), None)
+
+    if not (first := first_dense(layer)):
+        return None
+    for name, child in layer.named_children():
+        last = first_dense(child) if name in _OUTPUT_PROJECTIONS else None
+        if last and last.layer is not first.layer:
+            return last.tensor, 1 - last.output_axis
+    return first.tensor, first.output_axis
+
+
+def _ratio(tensor: Tensor, axis: int, shapes: Shapes) -> Fraction:
+    return Fraction(shapes[tensor][axis], tensor.shape[axis]) if tensor in shapes else Fraction(1)
+
+
+def _integers(layer: nn.Module, names: tuple[str, ...]) -> dict[str, int]:
+    return {name: size for name in names if type(size := vars(layer).get(name)) is int}
+
+
 def _own_tensors(layer: nn.Module) -> dict[str, Tensor]:
     return dict((*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)))
-
-
-def _followers(layer: Any, own: dict[str, Tensor]) -> dict[str, tuple[Tensor | None, int]]:
-    """Return the tensor and the axis that each of a layer's sizes follows."""
-    followers: dict[str, tuple[Tensor | None, int]] = {
-        name: (own[key], axis)
-        for name, sources in _SIZES.items()
-        for key, axis in sources
-        if key in own
-    }
-    if hasattr(layer, "transposed") and (kernel := own.get("weight")) is not None:
-        if layer.groups > 1:
-            followers |= dict.fromkeys(("in_channels", "out_channels", "groups"), (kernel, 0))
-        else:
-            followers["out_channels"] = kernel, int(layer.transposed)
-            followers["in_channels"] = kernel, int(not layer.transposed)
-    if not isinstance(layer, nn.MultiheadAttention) and not vars(layer).keys().isdisjoint(_HEADS):
-        for child in layer.modules():
-            if isinstance(child, nn.Linear) or hasattr(child, "nf"):
-                source = _own_tensors(child).get("weight"), int(hasattr(child, "nf"))
-                return followers | dict.fromkeys(_HEADS, source)
-    return followers

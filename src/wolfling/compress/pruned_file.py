@@ -8,16 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from wolfling.compress import file_format
-from wolfling.compress.coverage import check_model, stored_tensors
 from wolfling.compress.narrowing import original_shapes, resize
 from wolfling.files import atomic
 from wolfling.model.copies import Model
+from wolfling.model.tensors import check_model, stored_tensors
 
 
 def save_pruned(model: nn.Module, path: str | PathLike[str]) -> None:
     """Write a model's parameters and buffers without their zeros, and without pickle.
 
-    Nothing is rounded. An existing file is replaced only once the new one is complete.
+    Nothing is rounded. An existing file is replaced only once the new one is complete, and keeps
+    its permissions. A symbolic link is followed.
 
     Args:
         model: Any module, such as the result of `prune` or `shrink`.
@@ -53,7 +54,8 @@ def load_pruned(model: Model, path: str | PathLike[str]) -> Model:
         >>> import tempfile
         >>> def build():
         ...     return nn.Sequential(nn.Linear(20, 64), nn.ReLU(), nn.Linear(64, 10))
-        >>> small = wf.shrink(wf.prune(build(), 0.75, by="filter"), torch.randn(1, 20))
+        >>> example = torch.randn(1, 20)
+        >>> small = wf.shrink(wf.prune(build(), 0.75, by="filter", data=[example]), example)
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     wf.save_pruned(small, f"{folder}/model.safetensors")
         ...     wf.load_pruned(build(), f"{folder}/model.safetensors")[0]
@@ -64,8 +66,10 @@ def load_pruned(model: Model, path: str | PathLike[str]) -> Model:
         contents = file_format.read(path)
         _check_shapes(contents, model, state)
         loaded = {state[name]: tensor for name, tensor in contents.decode().items()}
-    aliases = model.state_dict(keep_vars=True)
-    named = {name: loaded[state.get(name, tensor)] for name, tensor in aliases.items()}
+    # The model's own dict has a tied weight under each name, and carries the layers' versions.
+    named = model.state_dict(keep_vars=True)
+    for name, tensor in named.items():
+        named[name] = loaded[state.get(name, tensor)]
     resize(model, {old: new.shape for old, new in loaded.items() if old.shape != new.shape})
     model.load_state_dict(named)
     return model

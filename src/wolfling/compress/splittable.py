@@ -1,53 +1,58 @@
-"""Which weights gain from being split in two: those that only a plain layer's own call uses."""
+"""Which weights can be split in two: those that only a plain layer's own call uses.
 
-from typing import Any
+A weight that other code reads would be multiplied out in each call, and exported at full size.
+Code that tests a layer's class would take another branch.
+"""
+
+from collections.abc import Iterator
 
 from torch import Tensor, nn
 
-from wolfling.compress.guessing import guess_example
-from wolfling.compress.layers import kind_of
+from wolfling.compress.layers import has_halves
+from wolfling.model.code import names_in_forward
 from wolfling.model.copies import working_copy
-from wolfling.model.examples import call, probing, tensors_in
-from wolfling.model.operations import Operation, unfused, watching
+from wolfling.model.examples import Example, call, probing
+from wolfling.model.layers import Kind, kind_of, stock_class
+from wolfling.model.observing import observe
+
+_WAYS_TO_ALL_LAYERS = {"children", "modules", "named_children", "named_modules"}
 
 
-def splittable(model: nn.Module) -> set[Tensor]:
+def splittable(model: nn.Module, example: Example | None) -> set[Tensor]:
     """Return the weights of which every holder can become two layers.
 
-    A weight that other code reads would be multiplied out in each call, and exported at full size.
+    Without an example, a weight counts as borrowed if code around its layer may name it.
     """
-    uncalled = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
-    held: dict[Tensor, bool] = dict.fromkeys(map(model.get_parameter, _borrowed(model)), False)
+    kept = set(_inspected_layers(model, "weight" if example is None else None))
+    if example is not None:
+        kept.update(_lenders(model, example))
     for layer in model.modules():
-        can_split = layer not in uncalled and kind_of(layer) is not None
+        if kind_of(layer) is Kind.ATTENTION:  # It never calls its output projection.
+            kept.update(layer.children())
+    can_split: dict[Tensor, bool] = {}
+    for layer in model.modules():
+        is_free = layer not in kept and has_halves(layer)
         for name, weight in layer.named_parameters(recurse=False, remove_duplicate=False):
-            held[weight] = held.get(weight, True) and can_split and name == "weight"
-    return {weight for weight, can_split in held.items() if can_split}
+            can_split[weight] = can_split.get(weight, True) and is_free and name == "weight"
+    return {weight for weight in can_split if can_split[weight]}
 
 
-def _borrowed(model: nn.Module) -> set[str]:
-    """Name the parameters that are used outside their layers, if an input can be inferred."""
-    if (example := guess_example(model)) is None:
-        return set()
-    model = working_copy(model)
-    names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
-    running: list[set[Tensor]] = [set()]  # The own parameters of each layer that is in a call.
-    borrowed = set()
+def _inspected_layers(model: nn.Module, attribute: str | None) -> Iterator[nn.Module]:
+    """Yield the layers that a `forward` around them names, along with their class or this."""
+    for parent in model.modules():
+        names = set() if stock_class(parent) else names_in_forward(parent)
+        for path, layer in parent.named_modules(remove_duplicate=False) if names else ():
+            steps = {step for step in path.split(".") if not step.isdigit()}
+            is_named = steps <= names or not names.isdisjoint(_WAYS_TO_ALL_LAYERS)
+            if path and is_named and not names.isdisjoint({type(layer).__name__, attribute}):
+                yield layer
 
-    def enter(layer: nn.Module, _: Any) -> None:
-        running.append(set(layer.parameters(recurse=False)))
 
-    def leave(*_: Any) -> None:
-        running.pop()
-
-    def observe(op: Operation) -> None:
-        for tensor in tensors_in(op.args):
-            if tensor in names and tensor not in running[-1]:
-                borrowed.add(names[tensor])
-
-    for layer in model.modules():
-        layer.register_forward_pre_hook(enter, prepend=True)
-        layer.register_forward_hook(leave)
-    with probing(model), unfused(), watching(observe):
-        call(model, example)
-    return borrowed
+def _lenders(model: nn.Module, example: Example) -> Iterator[nn.Module]:
+    """Yield the layers whose weight other code computes with, on this example."""
+    duplicate = working_copy(model)
+    with probing(duplicate):
+        usage = observe(duplicate, lambda: call(duplicate, example))
+    for layer, twin in zip(model.modules(), duplicate.modules(), strict=True):
+        if any(tensor.ndim > 1 for tensor in usage[twin].lent):
+            yield layer

@@ -60,6 +60,10 @@ class ChannelGroup:
             if span.tensor in tensors and span.is_matrix(tensors[span.tensor]):
                 yield span, self.part(span, tensors[span.tensor])
 
+    def readers(self, tensors: Tensors) -> list[Tensor]:
+        """Return the group's part of each weight that reads it."""
+        return [part for span, part in self.matrices(tensors) if span.reads]
+
     def scores(self, tensors: Tensors, moments: Tensors | None = None) -> Tensor:
         """Return how much each channel matters.
 
@@ -103,7 +107,8 @@ class Channels:
 
     Attributes:
         groups: The groups from which channels can be removed.
-        whole: The channels that cannot be removed, each with the reason.
+        whole: The channels that cannot be removed, and the layers that can lose none, each with
+            the reason.
         shapes: The shape of every tensor that a group touches, by name.
         parameters: The model's own parameters by name, by which an optimizer recognises them.
             They are not part of the plain data.
@@ -192,11 +197,11 @@ class Channels:
 
 
 def kept_indices(
-    removal: Mapping[ChannelGroup, Tensor], shapes: Mapping[str, Sequence[int]]
+    cuts: Mapping[ChannelGroup, Tensor], shapes: Mapping[str, Sequence[int]]
 ) -> dict[tuple[str, int], Tensor]:
     """Return, for each tensor and axis, a mask of the indices that outlast these channels."""
     kept: dict[tuple[str, int], Tensor] = {}
-    for group, channels in removal.items():
+    for group, channels in cuts.items():
         for name, axis, start, block, _ in group.spans:
             mask = kept.setdefault((name, axis), torch.ones(shapes[name][axis], dtype=torch.bool))
             mask[start : start + group.width * block].view(-1, block)[channels] = False

@@ -6,14 +6,12 @@ would go on running the original's weights. Such functions are rebuilt around th
 
 import contextlib
 import copy
-import dis
 import weakref
 from collections.abc import Iterable, Iterator
 from functools import partial
 from types import (
     BuiltinMethodType,
     CellType,
-    CodeType,
     FunctionType,
     MethodType,
     ModuleType,
@@ -21,6 +19,8 @@ from types import (
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
+
+from wolfling.model.code import global_names
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -126,16 +126,9 @@ def _references(value: Any) -> list[Any]:
 
 def _globals_used(function: FunctionType) -> Iterator[Any]:
     """Yield the globals that may be parts of a model, without straying into other libraries."""
-    for value in map(function.__globals__.get, _global_names(function.__code__)):
+    for value in map(function.__globals__.get, global_names(function.__code__)):
         if isinstance(value, FunctionType):
             if value.__globals__ is function.__globals__ or hasattr(value, "__wrapped__"):
                 yield value
         elif isinstance(value, nn.Module | Tensor | MethodType | partial | list | tuple | dict):
             yield value
-
-
-def _global_names(code: CodeType) -> Iterator[str]:
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _global_names(inner)

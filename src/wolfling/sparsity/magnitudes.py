@@ -42,11 +42,11 @@ def _smallest(tensors: Sequence[Tensor], sparsity: float, score: Score) -> Itera
     scores = np.concatenate(
         [(_sorted_lamp if score == "lamp" else _magnitudes)(x) for x in tensors]
     )
-    pooled = largest(scores[::-1], len(scores) - round(sparsity * len(scores)))[::-1]
+    pooled = largest(scores, len(scores) - round(sparsity * len(scores)))
     del scores
     for tensor, kept in zip(tensors, np.split(pooled, np.cumsum(sizes)[:-1]), strict=True):
         if score == "lamp":  # It keeps the order within a tensor, so it only decides how many stay.
-            kept = largest(_magnitudes(tensor)[::-1], int(np.count_nonzero(kept)))[::-1]
+            kept = largest(_magnitudes(tensor), int(np.count_nonzero(kept)))
         yield torch.from_numpy(~kept).view(tensor.shape).to(tensor.device)
 
 

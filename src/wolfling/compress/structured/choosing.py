@@ -1,15 +1,20 @@
-"""The groups that `by=` stands for in `prune` and `sparse_groups`."""
+"""The groups that `by=` stands for in `prune`."""
 
 from typing import Literal
 
+import torch
 from torch import Tensor, nn
 
-from wolfling.compress.coverage import check_direct, check_model, named_tensors
-from wolfling.compress.guessing import guess_example
+from wolfling.compress.coverage import check_direct
+from wolfling.compress.structured.dead import weights_of
+from wolfling.compress.structured.probes import Probe
 from wolfling.compress.structured.shrinking import channels
 from wolfling.model.channels import Channels
+from wolfling.model.copies import working_copy
 from wolfling.model.examples import Example
+from wolfling.model.order import in_order
 from wolfling.model.selection import MIN_SIZE, Excluded, excluded
+from wolfling.model.tensors import check_model, named_tensors
 
 By = Literal["weight", "filter"] | Channels
 
@@ -31,12 +36,7 @@ def covered_channels(
     check_model(model)
     tensors, spared = named_tensors(model), excluded(exclude, model=model)
     if not isinstance(by, Channels):
-        if example is None and (example := guess_example(model)) is None:
-            raise ValueError(
-                "by='filter' must run the model to find its channels, and its input cannot be "
-                "told from its layers. Pass by=wf.channels(model, example)."
-            )
-        by = channels(model, example)
+        by = channels(model, _input_of_perceptron(model) if example is None else example)
     by.check(tensors)
     found = by.covered({name for name, tensor in tensors.items() if tensor in spared}, min_size)
     if not found:
@@ -44,7 +44,19 @@ def covered_channels(
             "Nothing to compress: no group of hidden channels is free of excluded layers and has "
             f"over {min_size:,} weights (min_size).\n{by}"
         )
-    names = (span.tensor for group in found for span, _ in group.matrices(tensors))
-    weights = {name: tensors[name] for name in names}
+    weights = weights_of(model, found.groups)
     check_direct(model, weights)
     return found, weights
+
+
+def _input_of_perceptron(model: nn.Module) -> Tensor:
+    """Return an input for a `Sequential` that starts with a dense layer, which states its width."""
+    first = next(in_order(model), None)
+    if isinstance(first, nn.Linear):
+        example = torch.zeros(2, first.in_features, dtype=first.weight.dtype)
+        if Probe(example).is_accepted_by(working_copy(model)):
+            return example
+    raise ValueError(
+        "by='filter' must run the model to find its channels. Pass data=, some batches of "
+        "training data, or by=wf.channels(model, example)."
+    )

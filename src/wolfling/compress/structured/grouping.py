@@ -1,88 +1,117 @@
 """Run a model with labels on its weights, and gather the channels into groups."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from wolfling.compress.coverage import named_tensors, stored_tensors
 from wolfling.compress.structured import rules
-from wolfling.compress.structured.labels import Ids, Labels
-from wolfling.model.channels import ChannelGroup, Span, Whole, layer_of
+from wolfling.compress.structured.labels import INDEXED, Ids, Labels
+from wolfling.compress.structured.probes import Probe
+from wolfling.compress.structured.unseen import Unseen
+from wolfling.model.channels import ChannelGroup, Span, layer_of
 from wolfling.model.copies import working_copy
-from wolfling.model.examples import Example, call, probing, tensors_in
-from wolfling.model.operations import Operation, unfused, watching
+from wolfling.model.examples import tensors_in
+from wolfling.model.layers import Kind, kind_of
+from wolfling.model.operations import Operation, unfused
+from wolfling.model.tensors import named_tensors, stored_tensors
 
-UNREACHED = "which the example does not reach, may read them"
+
+@dataclass
+class Findings:
+    """What tracing found.
+
+    Attributes:
+        groups: The groups that may lose channels, in the order in which the model uses them.
+        whole: The other groups, each with the reason.
+        pinned: For each weight that the examples reach, a reason that one of its axes has to stay.
+    """
+
+    groups: list[ChannelGroup]
+    whole: dict[ChannelGroup, str]
+    pinned: dict[str, str]
 
 
-def trace_groups(model: nn.Module, example: Example) -> tuple[list[ChannelGroup], list[Whole]]:
-    """Return the groups that the model's operations allow to shrink, and those that they do not."""
+class _Candidate(NamedTuple):
+    """A group, whether a layer makes it, and why it is pinned if it is."""
+
+    group: ChannelGroup
+    is_made: bool
+    reason: str
+
+
+def trace_groups(model: nn.Module, probes: Sequence[Probe]) -> Findings:
+    """Find the groups that the model's operations allow to shrink, and those that they do not."""
     model = working_copy(model)
+    labels, turns = _trace(model, probes)
+    candidates = list(_gather(labels))
+    unfed = [group for group, is_made, reason in candidates if not is_made and not reason]
+    unseen = Unseen(model, turns, unfed)
+    found = Findings([], {}, {name: _first_reason(labels, name) for name in turns})
+    for group, is_made, reason in candidates:
+        reason = reason or unseen.reason_to_keep(group)
+        if not reason:
+            found.groups.append(group)
+        elif is_made or rules.NOT_UNDERSTOOD in reason:
+            found.whole[group] = reason
+    found.groups.sort(key=lambda group: min(turns.get(span.tensor, 0) for span in group.spans))
+    return found
+
+
+def _trace(model: nn.Module, probes: Sequence[Probe]) -> tuple[Labels, dict[str, int]]:
+    """Return the labels after all the probes, and the order in which the examples use weights."""
     stored = set(map(id, stored_tensors(model).values()))
-    weights = {
+    weights: dict[str, Tensor] = {
         name: tensor
         for name, tensor in named_tensors(model).items()
         if id(tensor) in stored and tensor.is_floating_point() and tensor.layout == torch.strided
     }
     labels, names = Labels(weights), {id(weight): name for name, weight in weights.items()}
-    turns: dict[str, int] = {}  # The order in which the weights are first used.
     for layer in model.modules():
-        for weight in layer.parameters() if isinstance(layer, nn.MultiheadAttention) else ():
+        for weight in layer.parameters() if kind_of(layer) is Kind.ATTENTION else ():
             labels.pin(labels.axes(weight), "MultiheadAttention cannot be narrowed")
+    turns: dict[str, int] = {}
 
     def observe(op: Operation) -> None:
-        for name in filter(None, map(names.get, map(id, tensors_in(op.args)))):
-            turns.setdefault(name, len(turns))
+        # A variation may stray where the user's inputs never go, so it vouches for no layer.
+        for tensor in () if probe.is_variation else tensors_in(op.args):
+            if name := names.get(id(tensor)):
+                turns.setdefault(name, len(turns))
         rules.apply(labels, op)
 
-    def trace(training: bool) -> None:
-        with probing(model, training), unfused(), watching(observe):
-            outputs = call(model, example)
-        for tensor in tensors_in(outputs):
-            labels.pin(labels.axes(tensor), "they are outputs")
-
-    trace(training=False)
-    with suppress(Exception):  # In training, the model may need more than the example.
-        trace(training=True)
-    unreached = {
-        size: name
-        for name, weight in weights.items()
-        if name not in turns and isinstance(weight, nn.Parameter)
-        for size in weight.shape[:2]
-    }
-    groups, whole = [], []
-    for group, is_made, reason in _gather(labels):
-        sizes = [weights[span.tensor].shape[span.axis] for span in group.spans if span.reads]
-        if not reason and not sizes:
-            reason = "nothing reads them"
-        if not reason and (rival := next(filter(None, map(unreached.get, sizes)), None)):
-            reason = f"{layer_of(rival)}, {UNREACHED}"
-        if not reason:
-            groups.append(group)
-        elif is_made or rules.NOT_UNDERSTOOD in reason:
-            whole.append(Whole(group.name, group.width, reason))
-    groups.sort(key=lambda group: min(turns.get(span.tensor, 0) for span in group.spans))
-    return groups, whole
+    for probe in probes:
+        with unfused():
+            outputs = probe.run(model, observe)
+        for tensor in outputs:
+            labels.pin(labels.axes(tensor), f"they are outputs{probe.condition}")
+    return labels, turns
 
 
-def _gather(labels: Labels) -> Iterator[tuple[ChannelGroup, bool, str]]:
-    """Yield each group, whether a layer makes it, and why it is pinned if it is."""
+def _first_reason(labels: Labels, weight: str) -> str:
+    """Return a reason for which one of a weight's axes is pinned, from the last axis back."""
+    reasons = (why for ids in labels.own[weight][::-1] for why in labels.reasons(labels.find(ids)))
+    return next(filter(None, reasons), "no layer reads its outputs")
+
+
+def _gather(labels: Labels) -> Iterator[_Candidate]:
+    """Yield each group that a layer makes or reads."""
     axes = {(name, i): ids for name, own in labels.own.items() for i, ids in enumerate(own)}
     channels = labels.find(np.arange(len(labels.reads)))
+    sliced = labels.find(np.concatenate([np.zeros(0, np.intp), *labels.sliced]))
     kinds = _kinds(labels, axes, channels)
     in_use = np.isin(kinds, kinds[labels.reads | labels.writes])
-    places = defaultdict(list)
-    for place, ids in axes.items():
+    axes_of_kind = defaultdict(list)
+    for key, ids in axes.items():
         for kind in dict.fromkeys(kinds[ids[in_use[ids]]].tolist()):
-            places[kind].append(place)
-    for kind, found in places.items():
+            axes_of_kind[kind].append(key)
+    for kind, keys in axes_of_kind.items():
         members = np.unique(channels[kinds == kind])
         reason, spans, makers = labels.reasons(members[:1])[0], [], []
-        for name, axis in found:
+        for name, axis in keys:
             ids = axes[name, axis]
             if labels.writes[ids[kinds[ids] == kind]].any():
                 makers.append(name)
@@ -92,8 +121,13 @@ def _gather(labels: Labels) -> Iterator[tuple[ChannelGroup, bool, str]]:
             for start, block in runs or ():
                 reads = bool(labels.reads[ids[start : start + block * len(members)]].any())
                 spans.append(Span(name, axis, start, block, reads))
-        name = layer_of(makers[0] if makers else found[0][0])
-        yield ChannelGroup(name, len(members), tuple(spans)), bool(makers), reason
+        # The bounds of a slice can follow a number of heads, which narrowing keeps true.
+        if np.isin(members, sliced).any() and any(span.block == 1 for span in spans):
+            reason = reason or INDEXED
+        if not any(span.reads for span in spans):
+            reason = reason or "nothing reads them"
+        name = layer_of(makers[0] if makers else keys[0][0])
+        yield _Candidate(ChannelGroup(name, len(members), tuple(spans)), bool(makers), reason)
 
 
 def _kinds(labels: Labels, axes: Mapping[tuple[str, int], Ids], channels: Ids) -> Ids:

@@ -18,6 +18,7 @@ Axis = Ids | None
 """The labels along one axis, or None if its size does not follow any weight's."""
 
 FIXED = "they meet a tensor of fixed size"
+INDEXED = "the model picks some of them by index"
 
 
 class Labelled(NamedTuple):
@@ -34,6 +35,8 @@ class Labels:
         own: The labels of each weight's axes, by the weight's name.
         reads: For each label of a weight, whether a layer sums over that index.
         writes: For each label of a weight, whether that index is one of a layer's outputs.
+        sliced: The layers' outputs that the model cuts up by position, as it does a fused
+            projection of queries, keys and values.
     """
 
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
@@ -43,6 +46,7 @@ class Labels:
         self._tensors = WeakTensorKeyDictionary()
         self.own = {name: [self.fresh(size) for size in w.shape] for name, w in weights.items()}
         self.reads, self.writes = np.zeros((2, self._count), bool)
+        self.sliced: list[Ids] = []
         for name, weight in weights.items():
             self.put(weight, self.own[name], is_weight=True)
 
@@ -121,6 +125,12 @@ class Labels:
             return False
         channels = self.find(axis)
         return bool(((channels < len(self.reads)) & (self._pins[channels] == 0)).any())
+
+    def is_unpinned(self, axis: Axis) -> bool:
+        return axis is not None and not self._pins[self.find(axis)].any()
+
+    def is_output_of_a_layer(self, axis: Ids) -> bool:
+        return bool((axis < len(self.writes)).all() and self.writes[axis].all())
 
     def mark(self, role: NDArray[np.bool_], axis: Axis) -> None:
         """Note in `reads` or `writes` what a layer does with this axis of a weight."""

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, chain, pairwise
 
 import numpy as np
 import torch
 
-from wolfling.compress.structured.labels import FIXED, Axis, Ids, Labels
+from wolfling.compress.structured.labels import FIXED, INDEXED, Axis, Ids, Labels
 from wolfling.model.operations import Operation
-
-_INDEXED = "the model picks some of them by index"
 
 
 def same(labels: Labels, op: Operation) -> None:
@@ -71,10 +70,15 @@ def _runs(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[list[int], l
 
 
 def _merge(labels: Labels, axes: list[Axis], sizes: list[int]) -> Axis:
-    """Only one of the axes can keep its channels: the outermost that has any to remove."""
+    """Only one of the axes can keep its channels: the outermost that has any to remove.
+
+    Failing that it is the innermost that fits any width, as where one key serves many heads.
+    """
     if len(axes) == 1:
         return axes[0]
-    chosen = next((i for i, axis in enumerate(axes) if labels.is_removable(axis)), None)
+    removable = (i for i, axis in enumerate(axes) if labels.is_removable(axis))
+    flexible = (i for i in reversed(range(len(axes))) if labels.is_unpinned(axes[i]))
+    chosen = next(chain(removable, flexible), None)
     labels.pin((a for i, a in enumerate(axes) if i != chosen), "they are merged with other axes")
     if chosen is None or (axis := axes[chosen]) is None:
         return None
@@ -96,10 +100,11 @@ def _split(labels: Labels, axis: Ids, sizes: list[int]) -> tuple[int, Ids]:
 
 
 def select(labels: Labels, op: Operation) -> None:
-    axes = labels.axes(op.args[0])
-    labels.pin([axes.pop(op.arg(1, "dim", 0))], _INDEXED)
+    """One matrix from a stack, such as an expert's, is still a weight."""
+    axes, is_weight = labels.get(op.args[0])
+    labels.pin([axes.pop(op.arg(1, "dim", 0))], INDEXED)
     for result in op.result if op.name == "unbind" else [op.result]:
-        labels.put(result, axes)
+        labels.put(result, axes, is_weight and result.ndim > 1)
 
 
 def index(labels: Labels, op: Operation) -> None:
@@ -108,7 +113,7 @@ def index(labels: Labels, op: Operation) -> None:
     axes = labels.axes(x)
     count = sum(1 if i is None or i.dtype != torch.bool else i.ndim for i in indices)
     used = [axis for part in indices if part is not None for axis in labels.axes(part)]
-    labels.pin([*axes[:count], *used], _INDEXED)
+    labels.pin([*axes[:count], *used], INDEXED)
     rest = axes[count:]
     labels.put(op.result, [None] * (op.result.ndim - len(rest)) + rest)
 
@@ -117,20 +122,30 @@ def slice_(labels: Labels, op: Operation) -> None:
     x, dim = op.args[0], op.arg(1, "dim", 0)
     axes, is_weight = labels.get(x)
     if op.result.shape != x.shape:
-        labels.pin([axes[dim]], _INDEXED)
-        axes[dim] = None
+        bounds = slice(op.arg(2, "start"), op.arg(3, "end"), op.arg(4, "step"))
+        [axes[dim]] = _pieces(labels, axes[dim], [bounds])
     labels.put(op.result, axes, is_weight)
+
+
+def _pieces(labels: Labels, axis: Axis, bounds: Sequence[slice]) -> list[Axis]:
+    """Cut an axis up by position. Only a layer's own outputs may yet turn out to be heads."""
+    if axis is None or not labels.is_output_of_a_layer(axis):
+        labels.pin([axis], INDEXED)
+        return [None] * len(bounds)
+    labels.sliced.append(axis)
+    return [axis[piece] for piece in bounds]
 
 
 def split(labels: Labels, op: Operation) -> None:
     """Equal parts, such as gates or queries and keys, lose the same indices and so stay equal."""
     axes, dim = labels.axes(op.args[0]), op.arg(2, "dim", 0)
     if (axis := axes[dim]) is not None and len({part.shape for part in op.result}) == 1:
-        axes[dim] = labels.join_rows(axis.reshape(len(op.result), -1).T)
+        pieces: list[Axis] = [labels.join_rows(axis.reshape(len(op.result), -1).T)] * len(op.result)
     else:
-        labels.pin([axis], "they are split into unequal parts")
-        axes[dim] = None
-    for part in op.result:
+        ends = accumulate((part.shape[dim] for part in op.result), initial=0)
+        pieces = _pieces(labels, axis, [slice(*pair) for pair in pairwise(ends)])
+    for part, piece in zip(op.result, pieces, strict=True):
+        axes[dim] = piece
         labels.put(part, axes)
 
 

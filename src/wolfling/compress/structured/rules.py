@@ -17,6 +17,7 @@ from wolfling.model.examples import tensors_in
 from wolfling.model.operations import PRODUCTS, Operation
 
 NOT_UNDERSTOOD = "which is not understood"
+_NO_WEIGHT = "a product of two activations sums over them"
 
 
 def apply(labels: Labels, op: Operation) -> None:
@@ -115,13 +116,42 @@ def batch_norm(labels: Labels, op: Operation) -> None:
     labels.put(op.result[0], axes)
 
 
+def group_norm(labels: Labels, op: Operation) -> None:
+    """Each of the norm's groups is kept or removed as one."""
+    x, weight, bias, *_, groups, _ = op.args
+    batch, channels, *space = labels.axes(x)
+    vectors = [labels.axes(vector)[0] for vector in (weight, bias) if vector is not None]
+    channels = labels.join(channels, *vectors)
+    labels.pin(space, "group_norm mixes them")
+    if weight is None or groups == 1:  # Without a gain, no tensor tells how many groups are left.
+        labels.pin([channels], "group_norm mixes them")
+    elif channels is not None:
+        labels.join_rows(channels.reshape(groups, -1))
+    labels.put(op.result[0], [batch, channels, *space])
+
+
+def linear(labels: Labels, op: Operation) -> None:
+    """A dense layer in one operation, as on MPS. Elsewhere torch makes it a matrix product."""
+    x, weight, *bias = tensors_in((op.args, op.kwargs))
+    *rows, features = labels.axes(x)
+    (made, read), is_weight = labels.get(weight)
+    summed = labels.join(features, read)
+    if is_weight:
+        labels.mark(labels.reads, read)
+        labels.mark(labels.writes, made)
+    else:
+        labels.pin([summed], _NO_WEIGHT)
+    labels.put(op.result, [*rows, made])
+    labels.put(op.result, broadcast(labels, op.result, [op.result, *bias]))
+
+
 def product(labels: Labels, op: Operation) -> None:
     """A matrix product, perhaps batched, perhaps with a term added."""
     *added, first, second = tensors_in(op.args)
     left, right = labels.get(first), labels.get(second)
     summed = labels.join(left.axes[-1], right.axes[-2])
     if left.is_weight == right.is_weight:
-        labels.pin([summed], "a product of two activations sums over them")
+        labels.pin([summed], _NO_WEIGHT)
     else:
         labels.mark(labels.reads, left.axes[-1] if left.is_weight else right.axes[-2])
         labels.mark(labels.writes, left.axes[-2] if left.is_weight else right.axes[-1])
@@ -187,7 +217,6 @@ _MIXED_DIMS: dict[str, Callable[[Operation], Iterable[int]]] = {
     "constant_pad_nd": _padded_dims,
     **dict.fromkeys(("linalg_vector_norm", "roll"), partial(_given_dims, position=2)),
     "index_select": _given_dims,
-    "native_group_norm": lambda op: range(op.args[0].ndim),
     "native_layer_norm": lambda op: range(-len(op.args[1]), 0),
 }
 
@@ -199,5 +228,7 @@ RULES: dict[str, Callable[[Labels, Operation], None]] = {
     **dict.fromkeys(("max", "min"), extreme),
     "convolution": convolution,
     "embedding": embedding,
+    "linear": linear,
     "native_batch_norm": batch_norm,
+    "native_group_norm": group_norm,
 }
