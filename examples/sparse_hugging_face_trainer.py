@@ -36,12 +36,13 @@ def train(folder: str, resume_from: str | None = None) -> Trainer:
         report_to="none",
     )
     sparsity = wf.Sparsity(0.8, count_steps(len(dataset), arguments))
+    optimizer = wf.AdamW(model, lr=1e-2, weight_decay=0, sparsity=sparsity)
     trainer = Trainer(
         model,
         arguments,
         train_dataset=dataset,
         eval_dataset=dataset[:8],
-        optimizer_cls_and_kwargs=(wf.AdamW, {"lr": 1e-2, "sparsity": sparsity}),
+        optimizers=(optimizer, None),  # Trainer still makes the schedule.
     )
     trainer.train(resume_from)
     return trainer

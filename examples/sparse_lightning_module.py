@@ -29,7 +29,7 @@ class Regression(lightning.LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # Lightning's count allows for accumulation, several devices and max_steps.
         sparsity = wf.Sparsity(0.9, int(self.trainer.estimated_stepping_batches))
-        return wf.AdamW(self.parameters(), lr=1e-2, sparsity=sparsity)
+        return wf.AdamW(self, lr=1e-2, sparsity=sparsity)
 
 
 def train(folder: str, resume_from: str | None = None) -> lightning.Trainer:

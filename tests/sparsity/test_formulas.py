@@ -13,7 +13,8 @@ LEVEL, STEPS = 0.9, 12
 
 
 class Reference:
-    def __init__(self, weights, cls, **options):
+    def __init__(self, weights, cls, block, **options):
+        self.block = block
         self.z = [nn.Parameter(weight.detach().clone()) for weight in weights]
         self.optimizer, self.lr = cls(self.z, **options), options["lr"]
         self.decay = options["weight_decay"] if cls is torch.optim.AdamW else 0
@@ -38,10 +39,12 @@ class Reference:
             saliencies.append(z.abs() * (1 - rigidity[i] + rigidity[i] * sensitivity))
         factors = (1 + 2 * rigidity * self.is_table) / self.norm
         scores = [saliency * factor for saliency, factor in zip(saliencies, factors, strict=True)]
-        ascending = torch.cat([score.flatten() for score in scores]).sort().values
+        groups = [torch.stack([x.norm(dim=1) for x in s.split(self.block, 1)], 1) for s in scores]
+        ascending = torch.cat([group.flatten() for group in groups]).sort().values
         level = 1 - (1 - LEVEL) ** min(1, 2 * t / STEPS)
         threshold = ascending[round(level * len(ascending))]
         for i, z in enumerate(self.z):
+            scores[i] = groups[i].repeat_interleave(self.block, 1)[:, : z.shape[1]]
             kept = scores[i] >= threshold
             shrink = (1 - (threshold / scores[i]) ** 3).clamp(min=2**-18) ** (1 / 3)
             self.x[i] = z * kept * (rigidity[i] + (1 - rigidity[i]) * shrink)
@@ -53,11 +56,12 @@ class Reference:
 
 @pytest.mark.parametrize("lr", [1e-4, 3e-2], ids=["fine-tuning", "from scratch"])
 @pytest.mark.parametrize(("name", "options"), [("AdamW", {}), ("SGD", {"momentum": 0.9})])
-def test_every_step_follows_the_formulas(backend, name, options, lr):
+@pytest.mark.parametrize(("by", "block"), [("weight", 1), ("block", 4)])
+def test_every_step_follows_the_formulas(backend, by, block, name, options, lr):
     options = {"lr": lr, "weight_decay": 0.1, **options}
     weights = [nn.Parameter(noise(shape, i).double() / 5**i) for i, shape in enumerate(SHAPES)]
-    reference = Reference(weights, getattr(torch.optim, name), **options)
-    sparsity = wf.Sparsity(LEVEL, STEPS)
+    reference = Reference(weights, getattr(torch.optim, name), block, **options)
+    sparsity = wf.Sparsity(LEVEL, STEPS, by=by)
     optimizer = getattr(wf, name)(weights, sparsity=sparsity, backend=backend, **options)
     for t in range(1, STEPS + 1):
         for i, weight in enumerate(weights):

@@ -154,7 +154,7 @@ def test_at_a_rate_of_zero_nothing_moves_and_the_ramp_waits(backend):
     assert sum(kept(params_of(optimizer))) == 2300
 
 
-def test_an_edit_of_the_weights_is_followed():
+def test_a_small_edit_of_the_weights_is_followed():
     (x,) = parameters((60, 50))
     optimizer = wf.SGD([x], sparsity=wf.Sparsity(0.9, 0))
     feed(optimizer, 1)

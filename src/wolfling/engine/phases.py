@@ -75,14 +75,14 @@ class Stepper:
                 "a step cannot be captured in a CUDA graph, as its counts and rates live on the "
                 "CPU: call step() after each replay, or use torch.optim with capturable=True"
             )
-        change = watch.change(plan, tensors) if watch.watched else 0.0
+        change = watch.change(plan, tensors) if watch.samples else 0.0
         if self._is_simple and not (plan.unfitted or change) and all(map(_MOVES, plan.groups)):
             plan.run(phases.update, tensors)
             written = zip(tensors.params, tensors.grads, strict=True)
             torch.autograd.graph.increment_version([p for p, grad in written if grad is not None])
         else:
             self._step_in_phases(tensors, coordinators, change)
-        if watch.watched:
+        if watch.samples:
             watch.take_samples(tensors)
 
     def _survey(self, has_coordinators: bool) -> None:
@@ -154,12 +154,12 @@ class Stepper:
         self, tensors: StepTensors, measured: Mask | None, coordinators: Sequence[Coordinator]
     ) -> Arguments:
         """Refuse a gradient that would spoil other weights, and return what the update needs."""
-        plan = self.plan
         if measured is None:
-            squares = np.zeros(len(plan.params))
-        else:
-            outputs = plan.run(phases.measure_gradient, tensors, measured)
-            squares = plan.add_over_shards(outputs["squares"])
+            self.grad_norm = None if self._clipped is None else 0.0
+            return {"grad_norm": 0.0}
+        plan = self.plan
+        outputs = plan.run(phases.measure_gradient, tensors, measured)
+        squares = plan.add_over_shards(outputs["squares"])
         if not math.isfinite(sum(squares.tolist())):
             entry = plan.entries[int(np.isfinite(squares).argmin())]
             feature = coordinators[0].name if coordinators else entry.step.spec.method.name

@@ -5,9 +5,10 @@ their average. Version counters cannot tell, as `.data` passes them by, and swap
 and out raises them. So each step keeps a sample of the weights, which the next one compares.
 """
 
+import ctypes
 import math
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,106 +25,144 @@ _WORTH_A_SAMPLE = 1 << 18
 """A step of one pass is so quick that it samples only such tensors, and the largest of all."""
 
 
-class _Sample(NamedTuple):
-    values: Tensor
-    version: int
-    memory: tuple[Any, int] | None  # The slot that depends on the weights, and its version.
-
-
-class _Watched(NamedTuple):
-    position: int
-    grid: tuple[slice, ...]
-    slot: str | None
-    can_wait: bool  # Whether the step may wait for the device, or for other processes.
-
-
 class ReloadWatch:
-    """Keeps a sample of some of a plan's tensors from one step to the next."""
+    """Keeps a sample of some of a plan's tensors from one step to the next.
+
+    Attributes:
+        samples: By position, of the tensors that it watches.
+    """
 
     def __init__(self) -> None:
-        self.watched: list[_Watched] = []
-        self._samples: dict[Tensor, _Sample] = {}
+        self.samples: dict[int, _Sample] = {}
+        self._slot: tuple[int, str] | None = None  # One that depends on the weights, and whose.
+        self._slot_was: tuple[Any, int] | None = None
+        self._is_valid = False
 
     def choose(self, plan: Plan, has_coordinators: bool) -> None:
-        """Decide which tensors to sample."""
-        entries = [
-            entry
-            for _, entry in sorted(plan.entries.items())
-            if has_coordinators or entry.step.spec.averages or _memory_of(entry)
-        ]
+        """Decide which tensors to watch. The samples of those that stay are kept."""
+        slots = {p: slot for p, entry in plan.entries.items() if (slot := _dependent_slot(entry))}
+        entries = [e for p, e in plan.entries.items() if has_coordinators or p in slots]
         largest = max(entries, key=lambda entry: entry.param.numel(), default=None)
-        self.watched = []
+        old, self.samples = {sample.param: sample for sample in self.samples.values()}, {}
         for entry in entries:
-            param, is_slow = entry.param, has_coordinators or not entry.step.is_separable
-            if entry is largest or (
-                param.ndim > 1 if is_slow else param.numel() >= _WORTH_A_SAMPLE
-            ):
-                can_wait = is_slow or (param.is_cpu and not entry.is_sharded)
-                grid = _grid(shards.local(param).shape)
-                self.watched.append(_Watched(entry.position, grid, _memory_of(entry), can_wait))
-        if not self.watched:
-            self.forget()
+            param, waits_anyway = entry.param, has_coordinators or not entry.step.is_separable
+            is_worth_it = param.ndim > 1 if waits_anyway else param.numel() >= _WORTH_A_SAMPLE
+            if is_worth_it or entry is largest:
+                self.samples[entry.position] = old.get(param) or _Sample(param, waits_anyway)
+        if (slot := next(iter(slots.items()), None)) != self._slot:
+            self._slot, self._slot_was = slot, None
 
     def forget(self) -> None:
-        self._samples = {}
+        """Let the next step take the weights as it finds them."""
+        self._is_valid = False
 
     def take_samples(self, tensors: StepTensors) -> None:
-        self._samples = samples = {}
-        for position, grid, slot, _ in self.watched:
-            param, memory = tensors.params[position], None
-            if (held := (tensors.states[position] or {}).get(slot)) is not None:
-                memory = weakref.ref(held), private.version(held)
-            values = shards.local(param)[grid].clone()
-            samples[param] = _Sample(values, private.version(param), memory)
+        for sample in self.samples.values():
+            sample.take()
+        if (held := self._slot_in(tensors)) is not None:
+            self._slot_was = weakref.ref(held), private.version(held)
+        self._is_valid = True
 
     def change(self, plan: Plan, tensors: StepTensors) -> float:
-        """Return the most that a tensor has changed since its sample, as a share of its norm."""
-        changes, is_shared = None, False
-        for position, grid, slot, can_wait in self.watched:
-            param = tensors.params[position]
-            sample = self._samples.get(param)
-            if sample is None or not (can_wait or private.version(param) != sample.version):
-                continue
-            if sample.memory and _is_other(
-                sample.memory, (tensors.states[position] or {}).get(slot)
-            ):
-                return 0.0  # The state has been loaded along with the weights.
-            now = shards.local(param)[grid]
-            is_shared = is_shared or shards.is_sharded(param)
-            if now.device != sample.values.device or not torch.equal(now, sample.values):
-                changes = np.zeros(len(plan.params)) if changes is None else changes
-                changes[position] = _change(sample.values, now)
-        if is_shared:
-            changes = plan.add_over_shards(
-                np.zeros(len(plan.params)) if changes is None else changes
-            )
-        return 0.0 if changes is None else float(changes.max())
+        """Return the most that a tensor has changed since the last step, as a share of its norm."""
+        if not self._is_valid:
+            return 0.0
+        suspects = [p for p, sample in self.samples.items() if sample.may_have_changed()]
+        if not suspects or self._was_state_loaded_too(tensors):
+            return 0.0
+        changes = np.zeros(len(plan.params))
+        changes[suspects] = [self.samples[position].change() for position in suspects]
+        return float(plan.add_over_shards(changes).max())
+
+    def _slot_in(self, tensors: StepTensors) -> Tensor | None:
+        state = self._slot and tensors.states[self._slot[0]]
+        return state.get(self._slot[1]) if self._slot and state else None
+
+    def _was_state_loaded_too(self, tensors: StepTensors) -> bool:
+        """Some tools write a checkpoint's state past `load_state_dict`."""
+        if self._slot_was is None or (held := self._slot_in(tensors)) is None:
+            return False
+        reference, version = self._slot_was
+        return reference() is not held or private.version(held) != version
 
 
-def _memory_of(entry: Entry) -> str | None:
-    """Name a slot of the tensor's that is right only for its present weights, if it has one."""
-    spec = entry.step.spec
-    slots = (spec.method.slots if spec.method.remembers_weights else {}) | average.SLOTS
-    return next((name for name in slots if name in entry.step.slots), None)
+def _dependent_slot(entry: Entry) -> str | None:
+    """Name a scalar of the state that goes with the tensor's present weights, if there is one."""
+    method = entry.step.spec.method
+    slots = (method.slots if method.remembers_weights else {}) | average.SLOTS
+    scalars = (name for name, slot in slots.items() if slot.shape == "scalar")
+    return next((name for name in scalars if name in entry.step.slots), None)
 
 
-def _is_other(memory: tuple[Any, int], held: Any) -> bool:
-    reference, version = memory
-    return held is None or reference() is not held or private.version(held) != version
+class _Sample:
+    """A grid of one tensor's entries.
+
+    On the CPU they are read as bytes, straight from memory, which takes a tenth of the time of
+    torch's indexing. Elsewhere a comparison makes the step wait for the device or for other
+    processes. A step that need not wait otherwise then goes by the version counter.
+    """
+
+    def __init__(self, param: Tensor, waits_anyway: bool) -> None:
+        self.param, self._waits_anyway = param, waits_anyway
+        self._taken: bytes | Tensor | None = None
+        self._dtype, self._version = param.dtype, 0
+        self._form: tuple[Any, ...] = ()
+        self._in_memory: Any = None
+
+    def take(self) -> None:
+        self._taken, self._dtype = self._read(), self.param.dtype
+        if not isinstance(self._taken, bytes):
+            self._version = private.version(self.param)
+
+    def may_have_changed(self) -> bool:
+        if isinstance(self._taken, bytes):
+            now = self._read()
+            return not isinstance(now, bytes) or now != self._taken
+        is_touched = self._waits_anyway or private.version(self.param) != self._version
+        return self._taken is not None and is_touched
+
+    def change(self) -> float:
+        return _change(
+            _as_reals(self._taken, self._dtype), _as_reals(self._read(), self.param.dtype)
+        )
+
+    def _read(self) -> bytes | Tensor:
+        param = self.param
+        if type(param) not in (Tensor, torch.nn.Parameter) or not param.is_cpu:
+            return _grid_of(shards.local(param)).clone()
+        if (form := (param.data_ptr(), param.shape, param.stride(), param.dtype)) != self._form:
+            self._form, self._in_memory = form, _view_of_memory(_grid_of(param))
+        return self._in_memory.tobytes()
 
 
-def _grid(shape: torch.Size) -> tuple[slice, ...]:
-    """Return slices that take about `_SAMPLE_SIZE` entries from all over a tensor."""
+def _grid_of(tensor: Tensor) -> Tensor:
+    """View about `_SAMPLE_SIZE` entries from all over a tensor."""
+    shape = tensor.shape
     steps, room = [1] * len(shape), float(_SAMPLE_SIZE)
     for done, axis in enumerate(sorted(range(len(shape)), key=shape.__getitem__)):
         steps[axis] = max(1, math.ceil(shape[axis] / room ** (1 / (len(shape) - done))))
         room /= max(1, math.ceil(shape[axis] / steps[axis]))
-    return tuple(slice(None, None, step) for step in steps)
+    return tensor[tuple(slice(None, None, step) for step in steps)]
+
+
+def _view_of_memory(view: Tensor) -> Any:
+    """Return an array of a tensor's bytes that does not keep them alive."""
+    if not (view.numel() and private.is_plain_memory(view) and view.untyped_storage().nbytes()):
+        return np.empty(0)
+    size = view.itemsize * strides.extent(view.shape, view.stride())
+    memory = (ctypes.c_char * size).from_address(view.data_ptr())
+    steps = [view.itemsize * step for step in view.stride()]
+    return np.ndarray(view.shape, f"V{view.itemsize}", memory, strides=steps)  # type: ignore[arg-type]
+
+
+def _as_reals(sample: Any, dtype: torch.dtype) -> Tensor:
+    if isinstance(sample, bytes):
+        sample = torch.frombuffer(bytearray(sample), dtype=dtype) if sample else torch.empty(0)
+    return strides.real(sample).cpu().double().flatten()
 
 
 def _change(before: Tensor, after: Tensor) -> float:
     """Measure a change. Moving some weights towards zero, as clamps and masks do, is none."""
-    before, after = (strides.real(x).cpu().double() for x in (before, after))
     if before.shape != after.shape or not after.isfinite().all():
         return 0.0
     length = float(after.norm())

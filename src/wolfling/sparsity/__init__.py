@@ -13,14 +13,14 @@ fixed             `sparsity="fixed"`
 magnitudes        pruning in one shot
 """
 
-from wolfling.sparsity.config import Sparsity
-from wolfling.sparsity.groupings.block import (
+from wolfling.sparsity.blocks import (
     BLOCK_SIZE,
     block_norms,
     block_sums,
     input_axis,
     spread_blocks,
 )
+from wolfling.sparsity.config import Sparsity
 from wolfling.sparsity.magnitudes import Score, zero_smallest, zero_smallest_blocks
 from wolfling.sparsity.schedule import cubic_ramp
 

@@ -11,7 +11,7 @@ from wolfling.model import selection
 from wolfling.model.computed import under_weight_norm
 from wolfling.model.layers import Kind
 from wolfling.model.matrices import Matrix, matrices
-from wolfling.sparsity.groupings.block import input_axis
+from wolfling.sparsity.blocks import input_axis
 from wolfling.sparsity.keys import Group
 
 _LORA_FACTOR = re.compile(r"(^|[._])lora[._]?(embedding_)?(a|b|up|down)\d*($|[._])", re.IGNORECASE)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from wolfling.engine.topk import largest
-from wolfling.sparsity.groupings.block import block_norms, spread_blocks
+from wolfling.sparsity.blocks import block_norms, spread_blocks
 
 Score = Literal["lamp", "magnitude"]
 Array = NDArray[Any]

@@ -19,7 +19,8 @@ class Thresholds(NamedTuple):
 
     Attributes:
         scores: The least score that is kept.
-        ties: The index from which a group with exactly that score is removed.
+        ties: The index from which a group with exactly that score is removed, if the grouping
+            has not broken the ties itself.
         is_emptied: Whether the tensor keeps nothing.
     """
 
