@@ -1,7 +1,9 @@
 """Blocks, fixed zeros and a rollback under FSDP2, whose shards here end inside blocks."""
 
 import copy
+import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 from support import noise
@@ -41,6 +43,7 @@ def compare(rank, folder):
     dist.destroy_process_group()
 
 
+@pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="It forks.")
 def test_shards_give_the_single_processs_weights(tmp_path):
     for sparsity in CASES:  # So that the children inherit the compiled kernels.
         train(sparsity)

@@ -87,11 +87,16 @@ class ReloadWatch:
 
 
 def _dependent_slot(entry: Entry) -> str | None:
-    """Name a scalar of the state that goes with the tensor's present weights, if there is one."""
+    """If some of a tensor's state goes with its present weights, name a scalar of that state.
+
+    A scalar stays the same object when the weights change their layout.
+    """
     method = entry.step.spec.method
-    slots = (method.slots if method.remembers_weights else {}) | average.SLOTS
-    scalars = (name for name, slot in slots.items() if slot.shape == "scalar")
-    return next((name for name in scalars if name in entry.step.slots), None)
+    for slots in (method.slots if method.remembers_weights else {}, average.SLOTS):
+        used = {slot.shape: name for name, slot in slots.items() if name in entry.step.slots}
+        if "weights" in used:
+            return used.get("scalar", used["weights"])
+    return None
 
 
 class _Sample:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
@@ -21,8 +21,6 @@ Start: TypeAlias = tuple[Tensor, dict[str, float]]
 class Method:
     """Applies a move. This one is free: it adds the move to the weights."""
 
-    marks: ClassVar[tuple[str, ...]] = ()
-
     # What it declares
 
     @property
@@ -38,7 +36,7 @@ class Method:
     @property
     def metadata(self) -> tuple[str, ...]:
         """The plain integers that it keeps in the state, each 0 at first."""
-        return self.marks
+        return ()
 
     @property
     def step_sizes(self) -> Literal["weight", "tensor"] | None:
