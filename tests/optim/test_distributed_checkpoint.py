@@ -19,9 +19,9 @@ CODES = Path(__file__).with_name("checkpoints") / "format-2-distributed-int8"
 """`AdamW(lr=0.01, state_dtype=torch.int8, ema=0.8)` after 3 steps of `feed`, saved as codes."""
 
 
-def build(cls, **options):
-    model = nn.ParameterList(parameters())
-    return model, cls(list(model.parameters()), **options)
+def build(cls, shapes=(), **options):
+    model = nn.ParameterList(parameters(*shapes))
+    return model, cls(model.parameters(), **options)
 
 
 def state_of(model, optimizer, flatten):
@@ -56,8 +56,8 @@ def loaded(model, optimizer, folder, flatten=False):
     ],
 )
 def test_it_resumes_bit_for_bit(make, flatten, tmp_path):
-    original = trained_and_saved(*build(make, lr=0.01), tmp_path, flatten)
-    resumed = loaded(*build(make, lr=0.5), tmp_path, flatten)
+    original = trained_and_saved(*build(make, [(30, 12), (37,)], lr=0.01), tmp_path, flatten)
+    resumed = loaded(*build(make, [(30, 12), (37,)], lr=0.5), tmp_path, flatten)
     identical(snapshot(resumed), snapshot(original))
     identical(feed(resumed, [3, 4]), feed(original, [3, 4]))
 
