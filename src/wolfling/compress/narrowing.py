@@ -36,7 +36,8 @@ _HEADS = ("heads", "n_head", "n_heads", "nhead", "num_attention_heads", "num_hea
 _KEY_HEADS = ("kv_heads", "n_kv_head", "n_kv_heads", "num_key_value_heads", "num_kv_heads")
 _FEATURES_OF_HEADS = ("all_head_size", "attn_dim", "inner_dim", "split_size")
 _HEADS_PER_KEY = ("n_rep", "num_key_value_groups", "num_queries_per_kv")
-_OUTPUT_PROJECTIONS = ("c_proj", "dense", "o_proj", "out_proj", "proj", "to_out", "wo")
+_OUTPUT_PROJECTIONS = ("c_proj", "o_proj", "out_proj", "to_out", "wo")
+_ANY_PROJECTIONS = ("dense", "proj")  # These are the output's unless they come first.
 
 
 class LayerConfig:
@@ -150,8 +151,8 @@ def _axis_of_heads(layer: nn.Module) -> tuple[Tensor, int] | None:
     if not (first := first_dense(layer)):
         return None
     for name, child in layer.named_children():
-        last = first_dense(child) if name in _OUTPUT_PROJECTIONS else None
-        if last and last.layer is not first.layer:
+        last = first_dense(child) if name in (*_OUTPUT_PROJECTIONS, *_ANY_PROJECTIONS) else None
+        if last and (name in _OUTPUT_PROJECTIONS or last.layer is not first.layer):
             return last.tensor, 1 - last.output_axis
     return first.tensor, first.output_axis
 

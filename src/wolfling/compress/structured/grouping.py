@@ -92,8 +92,9 @@ def _trace(model: nn.Module, probes: Sequence[Probe]) -> tuple[Labels, dict[str,
 
 
 def _first_reason(labels: Labels, weight: str) -> str:
-    """Return a reason for which one of a weight's axes is pinned, from the last axis back."""
-    reasons = (why for ids in labels.own[weight][::-1] for why in labels.reasons(labels.find(ids)))
+    """Return a reason for which one of a weight's axes is pinned, the longest if it has one."""
+    axes = sorted(labels.own[weight], key=len, reverse=True)
+    reasons = (why for ids in axes if len(ids) > 1 for why in labels.reasons(labels.find(ids)))
     return next(filter(None, reasons), "no layer reads its outputs")
 
 
