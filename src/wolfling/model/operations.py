@@ -19,6 +19,7 @@ class Operation:
     """One call. `name` is ATen's, without the underscore that marks an in-place form.
 
     `shape` is that of the first argument before the call, which may have changed it.
+    `function` is the overload that ran.
     """
 
     name: str
@@ -26,6 +27,7 @@ class Operation:
     kwargs: dict[str, Any]
     result: Any
     shape: tuple[int, ...]
+    function: Any
 
     def arg(self, position: int, key: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(key, default)
@@ -40,7 +42,7 @@ def watching(observe: Callable[[Operation], None]) -> Iterator[None]:
         shape = args[0].shape if has_shape else ()
         result = function(*args, **kwargs)
         name = function.overloadpacket.__name__.removesuffix("_")
-        observe(Operation(name, args, kwargs, result, shape))
+        observe(Operation(name, args, kwargs, result, shape, function))
         return result
 
     # Under inference mode, composite operations would arrive whole.
