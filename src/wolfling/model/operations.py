@@ -27,7 +27,7 @@ class Operation:
     kwargs: dict[str, Any]
     result: Any
     shape: tuple[int, ...]
-    function: Any
+    function: Any = None
 
     def arg(self, position: int, key: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(key, default)
