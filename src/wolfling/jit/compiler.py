@@ -14,15 +14,20 @@ _lock = threading.Lock()
 
 
 class Compiled:
-    """Machine code, which lives as long as this object or any of its functions."""
+    """Machine code, which lives as long as this object or any of its functions.
 
-    def __init__(self, module: ir.Module) -> None:
+    Args:
+        light: Only keep variables in registers and tidy the loops, which saves a third of the
+            time. It suits code that needs no inlining and has hoisted what its loops repeat.
+    """
+
+    def __init__(self, module: ir.Module, *, light: bool = False) -> None:
         with _lock:
             machine = host().machine()
             for name in module.globals:
                 if name.startswith(("Py", "torch_", "aoti_torch_")):
                     link(name)
-            self._engine = llvm.create_mcjit_compiler(optimise(module, machine), machine)
+            self._engine = llvm.create_mcjit_compiler(optimise(module, machine, light), machine)
             self._engine.finalize_object()
 
     def function(self, name: str, *argument_types: Any, convention: Any = ctypes.CFUNCTYPE) -> Any:
@@ -32,14 +37,22 @@ class Compiled:
         return function
 
 
-def optimise(module: ir.Module, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+def optimise(module: ir.Module, machine: llvm.TargetMachine, light: bool = False) -> llvm.ModuleRef:
     parsed = llvm.parse_assembly(str(module))
     parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
     parsed.verify()
     tuning = llvm.create_pipeline_tuning_options(speed_level=1)
     tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
     builder = llvm.create_pass_builder(machine, tuning)
-    builder.getModulePassManager().run(parsed, builder)
+    if light:
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_dead_code_elimination_pass()
+        passes.add_simplify_cfg_pass()
+        passes.add_loop_rotate_pass()
+    else:
+        passes = builder.getModulePassManager()
+    passes.run(parsed, builder)
     return parsed
 
 

@@ -189,7 +189,7 @@ class Function:
         """Return a pointer to room on the stack."""
         with self.builder.goto_entry_block():
             memory = self.builder.alloca(kind, count)
-        memory.type = POINTER
+        memory.type, memory.align = POINTER, 64 if count else None
         return Value(self.builder, memory)
 
     def at(self, pointer: Value, kind: ir.Type, index: Operand) -> Value:

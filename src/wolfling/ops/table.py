@@ -1,6 +1,7 @@
-"""The closed table of primitives: all that a traced step can hold, in every back end's form.
+"""The closed table of primitives: all that a traced step can hold, with each back end's form.
 
-An operation that is not here is either written in these, once, or refused when it is traced.
+An operation that is not here is either written in these, once, or refused when it is traced. The
+LLVM forms are in `rendering`, so that this module imports without llvmlite.
 """
 
 import math
@@ -34,7 +35,6 @@ class Primitive:
         takes: The kinds that its operands may have. They all have the same one.
         torch: Its form where an operand is a tensor. The others may be numbers.
         number: Its form on NumPy's numbers and arrays.
-        llvm: Emits it, given a `jit.arithmetic.Arithmetic` and operands of one type.
         triton: A template of its source.
         gives: The kind of its result, if that is not the operands'.
     """
@@ -43,7 +43,6 @@ class Primitive:
     takes: tuple[Kind, ...]
     torch: Callable[..., Any]
     number: Callable[..., Any]
-    llvm: Callable[..., Any]
     triton: str
     gives: Kind | None = None
 
@@ -58,22 +57,8 @@ def _define(*fields: Any, gives: Kind | None = None) -> Primitive:
     return primitive
 
 
-def _infix(symbol: str, form: Any, takes: tuple[Kind, ...], *instructions: str) -> Primitive:
-    def llvm(emit: Any, x: Any, y: Any) -> Any:
-        return emit.binary(*instructions, x, y)
-
-    return _define(symbol, takes, form, form, llvm, f"{{0}} {symbol} {{1}}")
-
-
-def _relation(symbol: str, form: Any) -> Primitive:
-    def llvm(emit: Any, x: Any, y: Any) -> Any:
-        return emit.compare(symbol, x, y)
-
-    return _define(symbol, _NUMBERS, form, form, llvm, f"{{0}} {symbol} {{1}}", gives=BOOL)
-
-
-def _method(name: str, *first: Any) -> Callable[..., Any]:
-    return lambda emit, *operands: getattr(emit, name)(*first, *operands)
+def _infix(symbol: str, form: Any, takes: tuple[Kind, ...], gives: Kind | None = None) -> Primitive:
+    return _define(symbol, takes, form, form, f"{{0}} {symbol} {{1}}", gives=gives)
 
 
 def _bounded(name: str, symbol: str, beats: Any, side: str) -> Primitive:
@@ -88,7 +73,7 @@ def _bounded(name: str, symbol: str, beats: Any, side: str) -> Primitive:
         return _where_on_numbers(beats(bound, x), bound, x)
 
     triton = f"tl.where({{1}} {symbol} {{0}}, {{1}}, {{0}})"
-    return _define(name, _NUMBERS, in_torch, on_numbers, _method(name), triton)
+    return _define(name, _NUMBERS, in_torch, on_numbers, triton)
 
 
 def _where_on_numbers(condition: Any, x: Any, otherwise: Any) -> Any:
@@ -102,44 +87,42 @@ def _where(condition: Any, x: Any, otherwise: Any) -> Any:
     return chosen if isinstance(chosen, Tensor) else torch.full_like(other, chosen)
 
 
-ADD = _infix("+", operator.add, _NUMBERS, "fadd", "add")
-SUB = _infix("-", operator.sub, _NUMBERS, "fsub", "sub")
-MUL = _infix("*", operator.mul, _NUMBERS, "fmul", "mul")
-AND = _infix("&", operator.and_, _BITS, "", "and_")
-OR = _infix("|", operator.or_, _BITS, "", "or_")
-XOR = _infix("^", operator.xor, _BITS, "", "xor")
-SHIFT_LEFT = _infix("<<", operator.lshift, (INT,), "", "shl")
-SHIFT_RIGHT = _infix(">>", operator.rshift, (INT,), "", "ashr")
-LESS = _relation("<", operator.lt)
-AT_MOST = _relation("<=", operator.le)
-EQUAL = _relation("==", operator.eq)
+ADD = _infix("+", operator.add, _NUMBERS)
+SUB = _infix("-", operator.sub, _NUMBERS)
+MUL = _infix("*", operator.mul, _NUMBERS)
+AND = _infix("&", operator.and_, _BITS)
+OR = _infix("|", operator.or_, _BITS)
+XOR = _infix("^", operator.xor, _BITS)
+SHIFT_LEFT = _infix("<<", operator.lshift, (INT,))
+SHIFT_RIGHT = _infix(">>", operator.rshift, (INT,))
+LESS = _infix("<", operator.lt, _NUMBERS, gives=BOOL)
+AT_MOST = _infix("<=", operator.le, _NUMBERS, gives=BOOL)
+EQUAL = _infix("==", operator.eq, _NUMBERS, gives=BOOL)
 MINIMUM = _bounded("minimum", "<", operator.lt, "max")
 MAXIMUM = _bounded("maximum", ">", operator.gt, "min")
 
-# Each row: the name, the kinds that it takes, and its torch, NumPy, LLVM and Triton forms.
+# Each row: the name, the kinds that it takes, and its torch, NumPy and Triton forms.
 # fmt: off
-DIV = _define("/", _REALS, operator.truediv, np.divide,
-              _method("binary", "fdiv", ""), "tl.div_rn({0}, {1})")
-POW = _define("**", _REALS, operator.pow, np.power, _method("math", "pow"), "power({0}, {1})")
-NEG = _define("unary -", _NUMBERS, operator.neg, operator.neg, _method("negative"), "{0} * -1")
-NOT = _define("~", _BITS, operator.invert, np.invert, _method("not_"), "~{0}")
-ABS = _define("abs", _NUMBERS, abs, abs, _method("magnitude"), "tl.abs({0})")
-SQRT = _define("sqrt", _REALS, torch.sqrt, np.sqrt, _method("math", "sqrt"), "tl.sqrt_rn({0})")
+DIV = _define("/", _REALS, operator.truediv, np.divide, "tl.div_rn({0}, {1})")
+POW = _define("**", _REALS, operator.pow, np.power, "power({0}, {1})")
+NEG = _define("unary -", _NUMBERS, operator.neg, operator.neg, "{0} * -1")
+NOT = _define("~", _BITS, operator.invert, np.invert, "~{0}")
+ABS = _define("abs", _NUMBERS, abs, abs, "tl.abs({0})")
+SQRT = _define("sqrt", _REALS, torch.sqrt, np.sqrt, "tl.sqrt_rn({0})")
 CBRT = _define("cbrt", _REALS, lambda x: (x.abs() ** (1 / 3)).copysign(x), np.cbrt,
-               _method("cbrt"), "tl.exp2(tl.log2(tl.abs({0})) / 3) * tl.where({0} < 0, -1, 1)")
-EXP2 = _define("exp2", _REALS, torch.exp2, np.exp2, _method("exp2"), "tl.exp2({0})")
-LOG2 = _define("log2", _REALS, torch.log2, np.log2, _method("log2"), "tl.log2({0})")
-WHERE = _define("where", tuple(Kind), _where, _where_on_numbers,
-                _method("select"), "tl.where({0}, {1}, {2})")
+               "tl.exp2(tl.log2(tl.abs({0})) / 3) * tl.where({0} < 0, -1, 1)")
+EXP2 = _define("exp2", _REALS, torch.exp2, np.exp2, "tl.exp2({0})")
+LOG2 = _define("log2", _REALS, torch.log2, np.log2, "tl.log2({0})")
+WHERE = _define("where", tuple(Kind), _where, _where_on_numbers, "tl.where({0}, {1}, {2})")
 TO_BITS = _define("to_bits", _REALS, lambda x: x.float().view(torch.int32),
                   lambda x: np.float32(x).view(np.int32),
-                  _method("to_bits"), "{0}.to(tl.int32, bitcast=True)", gives=INT)
+                  "{0}.to(tl.int32, bitcast=True)", gives=INT)
 FROM_BITS = _define("from_bits", (INT,), lambda bits: bits.view(torch.float32),
                     lambda bits: np.float64(np.int32(bits).view(np.float32)),
-                    _method("from_bits"), "{0}.to(tl.float32, bitcast=True)", gives=REAL)
+                    "{0}.to(tl.float32, bitcast=True)", gives=REAL)
 TO_COUNT = _define("to_count", _REALS, lambda x: (x.long() % 2**31).int(),
                    lambda x: np.int32(np.int64(x) % 2**31),
-                   _method("to_count"), "({0}.to(tl.int64) & 0x7FFFFFFF).to(tl.int32)", gives=INT)
+                   "({0}.to(tl.int64) & 0x7FFFFFFF).to(tl.int32)", gives=INT)
 # fmt: on
 
 
