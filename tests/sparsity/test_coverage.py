@@ -90,3 +90,20 @@ def test_channels_of_a_second_model_get_a_ramp_of_their_own():
     (optimizer := wf.AdamW([group])).add_param_group(added)
     feed(optimizer, 1)
     identical([int(model[1].weight.any(0).sum()) for model in (first, second)], [32, 24])
+
+
+def test_by_channel_a_gain_with_several_dimensions_is_not_zeroed():
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Conv1d(8, 32, 3, padding=1), nn.Conv1d(32, 8, 3)
+            self.gain = nn.Parameter(torch.ones(32, 5))
+
+        def forward(self, x):
+            return self.second(self.gain * self.first(x))
+
+    model = Scaled()
+    sparsity = wf.Sparsity(0.5, 0, by=wf.channels(model, torch.randn(2, 8, 5)))
+    feed(wf.AdamW(model, sparsity=sparsity), 1)
+    assert model.gain.all()
+    assert model.second.weight.flatten(2).any(2).any(0).sum() == 16

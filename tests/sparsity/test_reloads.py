@@ -187,3 +187,25 @@ def test_steps_in_the_backward_pass_are_no_reloads():
         return snapshot(optimizer)
 
     identical(run(3), run(0))
+
+
+@pytest.mark.parametrize("uniform", [False, True])
+def test_a_rollback_holds_under_an_optimizer_that_was_saved_after_the_spike(uniform):
+    def reload(model, saved):
+        optimizer.load_state_dict(optimizer.state_dict())
+        model.load_state_dict(saved)
+
+    optimizer = wf.AdamW(model := network(), sparsity=wf.Sparsity(0.9, 8, uniform=uniform))
+    assert distance(model, roll_back(model, optimizer, reload)) < 0.01
+
+
+@pytest.mark.parametrize(
+    "option", [{"sparsity": wf.Sparsity(0.5, 0)}, {"constraint": wf.KSupport(0.2)}]
+)
+def test_what_was_owed_before_some_free_steps_is_dropped(option):
+    optimizer = wf.SGD(params := parameters((60, 50)), lr=0.1, **option)
+    feed(optimizer, 3)
+    optimizer.param_groups[0].update(dict.fromkeys(option))
+    before = feed(optimizer, 1, lambda _: 10 * params[0].detach() - 1e-4)[0].clone()
+    optimizer.param_groups[0].update(option)
+    assert feed(optimizer, 1, torch.zeros_like)[0].abs().max() <= before.abs().max()

@@ -24,6 +24,10 @@ class Coordinator:
         """Mark the tensors on which it runs their method's `later_phases`."""
         return np.zeros(len(plan.params), np.bool_)
 
+    def finds_other_weights(self, plan: Plan, tensors: StepTensors) -> bool:
+        """Tell whether state that has just been loaded belongs to other weights than these."""
+        return False
+
     def before_update(self, plan: Plan, tensors: StepTensors, is_reloaded: bool) -> None:
         """Look at the weights and state as the last step left them, or as they were reloaded."""
 

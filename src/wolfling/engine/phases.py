@@ -61,6 +61,7 @@ class Stepper:
         self.plan = Plan()
         self.watch = ReloadWatch()
         self.grad_norm: float | None = None
+        self._remembered: dict[Tensor, list[str]] = {}
         self._surveyed: tuple[int, bool] | None = None
         self._facts: tuple[Any, ...] = ()  # What `_roles` follows from.
 
@@ -69,13 +70,18 @@ class Stepper:
         plan, watch = self.plan, self.watch
         tensors = plan.bind(states)
         if self._surveyed != (plan.version, bool(coordinators)):
+            self._drop_lapsed_state(tensors)
             self._survey(bool(coordinators))
         if self._is_on_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 "a step cannot be captured in a CUDA graph, as its counts and rates live on the "
                 "CPU: call step() after each replay, or use torch.optim with capturable=True"
             )
-        change = watch.change(plan, tensors) if watch.samples else 0.0
+        change = 0.0
+        if watch.has_samples:
+            change = watch.change(plan, tensors)
+        elif coordinators and any(one.finds_other_weights(plan, tensors) for one in coordinators):
+            change = 1.0
         if self._is_simple and not (plan.unfitted or change) and all(map(_MOVES, plan.groups)):
             plan.run(phases.update, tensors)
             written = zip(tensors.params, tensors.grads, strict=True)
@@ -84,6 +90,17 @@ class Stepper:
             self._step_in_phases(tensors, coordinators, change)
         if watch.samples:
             watch.take_samples(tensors)
+
+    def _drop_lapsed_state(self, tensors: StepTensors) -> None:
+        """A tensor that leaves its method moves on, so what that remembered will not hold again."""
+        for position, entry in self.plan.entries.items():
+            method, used = entry.step.spec.method, entry.step.slots
+            for name in self._remembered.pop(entry.param, ()):
+                if name not in used and tensors.states[position]:
+                    tensors.states[position].pop(name, None)
+            if method.remembers_weights:
+                fields = (name for name, slot in used.items() if slot.shape == "weights")
+                self._remembered[entry.param] = list(method.slots.keys() & fields)
 
     def _survey(self, has_coordinators: bool) -> None:
         """Work out, for each position, which phases it takes part in."""

@@ -7,7 +7,6 @@ and out raises them. So each step keeps a sample of the weights, which the next 
 
 import ctypes
 import math
-import weakref
 from typing import Any
 
 import numpy as np
@@ -21,6 +20,7 @@ from wolfling.engine.plan import Plan
 from wolfling.methods import average
 
 _SAMPLE_SIZE = 196
+_BYTES = {2: np.uint16, 4: np.uint32, 8: np.uint64, 16: np.complex128}
 _WORTH_A_SAMPLE = 1 << 18
 """A step of one pass is so quick that it samples only such tensors, and the largest of all."""
 
@@ -30,13 +30,14 @@ class ReloadWatch:
 
     Attributes:
         samples: By position, of the tensors that it watches.
+        has_samples: Whether they are of the last step. After a load, there was none.
     """
 
     def __init__(self) -> None:
         self.samples: dict[int, _Sample] = {}
         self._slot: tuple[int, str] | None = None  # One that depends on the weights, and whose.
-        self._slot_was: tuple[Any, int] | None = None
-        self._is_valid = False
+        self._slot_was: tuple[Tensor, int] | None = None
+        self.has_samples = False
 
     def choose(self, plan: Plan, has_coordinators: bool) -> None:
         """Decide which tensors to watch. The samples of those that stay are kept."""
@@ -49,24 +50,23 @@ class ReloadWatch:
             is_worth_it = param.ndim > 1 if waits_anyway else param.numel() >= _WORTH_A_SAMPLE
             if is_worth_it or entry is largest:
                 self.samples[entry.position] = old.get(param) or _Sample(param, waits_anyway)
-        if (slot := next(iter(slots.items()), None)) != self._slot:
-            self._slot, self._slot_was = slot, None
+        if (first := next(iter(slots.items()), None)) != self._slot:
+            self._slot, self._slot_was = first, None
+        self.has_samples &= bool(self.samples)
 
     def forget(self) -> None:
         """Let the next step take the weights as it finds them."""
-        self._is_valid = False
+        self.has_samples = False
 
     def take_samples(self, tensors: StepTensors) -> None:
         for sample in self.samples.values():
             sample.take()
         if (held := self._slot_in(tensors)) is not None:
-            self._slot_was = weakref.ref(held), private.version(held)
-        self._is_valid = True
+            self._slot_was = held, private.version(held)
+        self.has_samples = True
 
     def change(self, plan: Plan, tensors: StepTensors) -> float:
         """Return the most that a tensor has changed since the last step, as a share of its norm."""
-        if not self._is_valid:
-            return 0.0
         suspects = [p for p, sample in self.samples.items() if sample.may_have_changed()]
         if not suspects or self._was_state_loaded_too(tensors):
             return 0.0
@@ -82,8 +82,8 @@ class ReloadWatch:
         """Some tools write a checkpoint's state past `load_state_dict`."""
         if self._slot_was is None or (held := self._slot_in(tensors)) is None:
             return False
-        reference, version = self._slot_was
-        return reference() is not held or private.version(held) != version
+        was, version = self._slot_was
+        return was is not held or private.version(held) != version
 
 
 def _dependent_slot(entry: Entry) -> str | None:
@@ -95,7 +95,7 @@ def _dependent_slot(entry: Entry) -> str | None:
     for slots in (method.slots if method.remembers_weights else {}, average.SLOTS):
         used = {slot.shape: name for name, slot in slots.items() if name in entry.step.slots}
         if "weights" in used:
-            return used.get("scalar", used["weights"])
+            return used["scalar"]
     return None
 
 
@@ -137,7 +137,7 @@ class _Sample:
             return _grid_of(shards.local(param)).clone()
         if (form := (param.data_ptr(), param.shape, param.stride(), param.dtype)) != self._form:
             self._form, self._in_memory = form, _view_of_memory(_grid_of(param))
-        return self._in_memory.tobytes()
+        return self._in_memory.copy().tobytes()  # The copy is the quicker at gathering.
 
 
 def _grid_of(tensor: Tensor) -> Tensor:
@@ -157,7 +157,7 @@ def _view_of_memory(view: Tensor) -> Any:
     size = view.itemsize * strides.extent(view.shape, view.stride())
     memory = (ctypes.c_char * size).from_address(view.data_ptr())
     steps = [view.itemsize * step for step in view.stride()]
-    return np.ndarray(view.shape, f"V{view.itemsize}", memory, strides=steps)  # type: ignore[arg-type]
+    return np.ndarray(view.shape, _BYTES[view.itemsize], memory, strides=steps)
 
 
 def _as_reals(sample: Any, dtype: torch.dtype) -> Tensor:

@@ -82,7 +82,7 @@ class GroupReader:
     def read(self, group: Group, find_models: Models) -> None:
         """Check every option of a serialised group, or raise `ValueError`."""
         variables, constants = self._numbers(group)
-        statics = {name: check(name, group[name]) for name, check in self._checks.items()}
+        statics: Group = {name: check(name, group[name]) for name, check in self._checks.items()}
         if (now := (*statics.items(), *constants.items(), identity(group))) != self._identity:
             constraint = statics["constraint"] and from_text(statics["constraint"])
             methods = methods_of(group, constraint, _dense_method(statics, constraint), find_models)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from wolfling.engine import shards
 from wolfling.engine.bucket import Mask
 from wolfling.engine.entry import StepTensors
 from wolfling.engine.plan import Plan
@@ -9,7 +10,7 @@ from wolfling.sparsity.config import Sparsity
 from wolfling.sparsity.groupings.base import Grouping, Pools, Thresholds
 from wolfling.sparsity.schedule import level_at
 from wolfling.sparsity.sparsifier import Sparsifier
-from wolfling.sparsity.straight_through import track
+from wolfling.sparsity.straight_through import could_have_written, track
 
 
 class Budget(Sparsifier):
@@ -26,6 +27,14 @@ class Budget(Sparsifier):
             if entry.settings in own and entry.step.spec.method.later_phases:
                 members[position] = entry.param.requires_grad
         return members
+
+    def finds_other_weights(self, plan: Plan, tensors: StepTensors) -> bool:
+        for position in self.members(plan).nonzero()[0].tolist():
+            if position not in plan.unfitted:
+                weight, state = shards.gather(plan.params[position]), tensors.states[position]
+                if not could_have_written(weight, shards.gather(state["owed"]), state["density"]):
+                    return True
+        return False
 
     def after_update(self, plan: Plan, tensors: StepTensors, members: Mask, moves: Mask) -> None:
         if (among := members & moves).any():

@@ -91,7 +91,7 @@ def _factors_beside_frozen_matrix(layer: nn.Module) -> set[Tensor]:
     frozen = [param for param in params if not param.requires_grad]
     if len(frozen) != 1:
         return set()
-    wanted, factors = _sides(frozen[0]), set()
+    wanted, factors = _sides(frozen[0]), set[Tensor]()
     for first, second in permutations((param for param in params if param.requires_grad), 2):
         (rank, one_side), (same_rank, other_side) = _sides(first), _sides(second)
         if rank == same_rank < wanted[0] and [one_side, other_side] == wanted:

@@ -98,7 +98,7 @@ def _record_channels(
 ) -> Group:
     others = [group for group in groups if group.get("sparsity") != sparsity]
     spared = spared | {param for group in others for param in group["params"] if param.ndim > 1}
-    if own := channel.by_index(channels, groups, coverage.named, spared, sparsity.min_size):
+    if own := channel.by_index(channels, groups, coverage, spared, sparsity.min_size):
         return {"sparsity": _to_text(replace(sparsity, by=own)), REMOVED: ""}
 
     # A group that is added later has no channels of its own. It joins the run that is going on.

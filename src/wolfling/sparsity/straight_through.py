@@ -27,6 +27,7 @@ _LEAST_SENSITIVITY = 0.1  # A weight that no batch has used so far may still be 
 _LEAST_REACHED = 0.9  # A tensor is a table while less of it than this has had a gradient.
 _TABLE_BONUS = 2.0  # A rigid table's scores are raised by this multiple of themselves.
 _MEMORY = 0.8  # The share of a tensor's kept norm, in logarithms, that each step carries over.
+_TOLERANCE = 0.02  # For weights that were rounded or slightly edited.
 
 
 @dataclass(frozen=True)
@@ -146,3 +147,15 @@ def track(spec: StepSpec, s: State, o: Options) -> None:
     s["mean_gradient"] = s.argument("gradients") / s.count
     s["reached"] = s.argument("reached") / s.count
     s["travel"] = s["travel"] + ops.ratio(o.lr, ops.sqrt(s.argument("squares") / s.count))
+
+
+def could_have_written(weight: Tensor, owed: Tensor, density: Tensor) -> bool:
+    """Tell whether a step could have left these weights together with this state.
+
+    It keeps `density` of them, and only shrinks those, so what they owe has their own sign.
+    """
+    if not owed.any():
+        return True
+    kept = int(weight.count_nonzero())
+    opposed = int((owed * weight.sign() < -_TOLERANCE * weight.abs()).count_nonzero())
+    return opposed + abs(kept - float(density) * weight.numel()) <= _TOLERANCE * kept

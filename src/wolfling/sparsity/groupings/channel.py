@@ -4,7 +4,7 @@ An optimizer may not know its tensors' names, so its `Channels` calls each one `
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -16,8 +16,9 @@ from wolfling.engine.bucket import Mask
 from wolfling.engine.entry import StepTensors
 from wolfling.engine.plan import Plan
 from wolfling.engine.topk import largest
-from wolfling.model.channels import ChannelGroup, Channels, kept_indices
+from wolfling.model.channels import ChannelGroup, Channels, Span, kept_indices
 from wolfling.sparsity.config import Sparsity
+from wolfling.sparsity.coverage import Coverage
 from wolfling.sparsity.keys import REMOVED, Group
 from wolfling.sparsity.schedule import channel_share_at
 from wolfling.sparsity.sparsifier import Sparsifier
@@ -26,37 +27,40 @@ from wolfling.sparsity.sparsifier import Sparsifier
 def by_index(
     channels: Channels,
     groups: list[Group],
-    named: Mapping[str, Tensor],
+    coverage: Coverage,
     spared: set[Tensor],
     min_size: int,
 ) -> Channels:
     """Restate the channels by index, without the groups that a frozen or spared tensor holds.
 
-    Args:
-        named: The parameters by name, for channels that were found on another copy of the model.
+    Channels that were found on another copy of the model are matched by name.
     """
     params = [param for group in groups for param in group["params"]]
     key_of = dict(zip(params, _keys(len(group["params"]) for group in groups), strict=True))
     tensors = channels.parameters
     if key_of.keys().isdisjoint(tensors.values()):
-        if named.keys().isdisjoint(channels.shapes):
+        if coverage.named.keys().isdisjoint(channels.shapes):
             raise ValueError(
                 "Sparsity's channels are of another model than the optimizer's parameters: call "
                 "wf.channels on this one, or give the optimizer the model"
             )
-        tensors = named
+        tensors = coverage.named
     shared = {name: shape for name, shape in channels.shapes.items() if name in tensors}
     replace(channels, shapes=shared).check(tensors)
 
     trained = {name: key_of[p] for name, p in tensors.items() if p in key_of and p.requires_grad}
     spared_names = {name for name, param in tensors.items() if param in spared}
+
+    def is_zeroed(span: Span, tensor: Tensor) -> bool:
+        return span.reads or (span.is_matrix(tensor) and not coverage.is_misshapen(tensor))
+
     kept = []
     for group in channels.covered(spared_names, min_size):
         if all(span.tensor in trained for span in group.spans if span.reads):
             spans = [
                 span._replace(tensor=trained[span.tensor])
                 for span in group.spans
-                if span.tensor in trained and span.is_matrix(tensors[span.tensor])
+                if span.tensor in trained and is_zeroed(span, tensors[span.tensor])
             ]
             kept.append(replace(group, spans=tuple(spans)))
     used = {span.tensor for group in kept for span in group.spans}
@@ -88,6 +92,7 @@ class ChannelRemoval(Sparsifier):
         super().__init__(sparsity)
         self.channels = channels
         self._final_counts = [group.width - group.kept(sparsity.level) for group in channels]
+        self._masks: list[tuple[int, Tensor]] | None = None
         self._take("")
 
     def before_update(self, plan: Plan, tensors: StepTensors, is_reloaded: bool) -> None:
@@ -120,7 +125,7 @@ class ChannelRemoval(Sparsifier):
 
     def _take(self, text: str) -> None:
         self._text, self._removed = text, removed_in(text, self.channels)
-        self._masks: list[tuple[int, Tensor]] | None = None
+        self._masks = None
 
     def _make_masks(self, plan: Plan) -> list[tuple[int, Tensor]]:
         positions, masks = _positions(plan), []
