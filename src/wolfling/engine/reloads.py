@@ -137,7 +137,7 @@ class _Sample:
             return _grid_of(shards.local(param)).clone()
         if (form := (param.data_ptr(), param.shape, param.stride(), param.dtype)) != self._form:
             self._form, self._in_memory = form, _view_of_memory(_grid_of(param))
-        return self._in_memory.copy().tobytes()  # The copy is the quicker at gathering.
+        return self._in_memory.tobytes()
 
 
 def _grid_of(tensor: Tensor) -> Tensor:

@@ -38,14 +38,14 @@ class Budget(Sparsifier):
 
     def after_update(self, plan: Plan, tensors: StepTensors, members: Mask, moves: Mask) -> None:
         if (among := members & moves).any():
-            pools = self._pools(tensors, among, resting=members & ~moves)
+            pools = self._pools(tensors, among, unmoving=members & ~moves)
             thresholds = self._select(plan, tensors, among, pools)
             arguments = {"threshold": thresholds.scores, "ties": thresholds.ties}
             sums = self.grouping.write(plan, tensors, among, {**arguments, "step": self.step})
             plan.run(track, tensors, among, sums)
         self.count_step()
 
-    def _pools(self, tensors: StepTensors, among: Mask, resting: Mask) -> Pools:
+    def _pools(self, tensors: StepTensors, among: Mask, unmoving: Mask) -> Pools:
         level = level_at(self.sparsity.level, self.step, self.sparsity.total_steps)
 
         def kept_of(positions: list[int]) -> int:
@@ -56,7 +56,7 @@ class Budget(Sparsifier):
         if self.sparsity.uniform:
             return {(position,): max(1, kept_of([position])) for position in positions}
         # At lr=0 a tensor keeps the groups that it has, and the others share what is left.
-        unmoved = resting.nonzero()[0].tolist()
+        unmoved = unmoving.nonzero()[0].tolist()
         spent = sum(self.grouping.count_nonzero(tensors, position) for position in unmoved)
         return {tuple(positions): max(len(positions), kept_of(positions + unmoved) - spent)}
 
