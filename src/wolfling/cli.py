@@ -27,7 +27,7 @@ def compare(
     optimizers: Annotated[
         str,
         typer.Option(help="Such as 'SGD, Adam(lr=[1e-3, 1e-2])'. A missing lr is searched for."),
-    ] = "AdamW, Muon, FWAdaBound, GSAdam",
+    ] = "AdamW, SpectralFWAdaBound, Muon, FWAdaBound, GSAdam",
     baseline: Annotated[
         str | None,
         typer.Option(help="Whose final score the others race to.", show_default="the first"),

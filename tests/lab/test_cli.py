@@ -37,7 +37,13 @@ def task():
 def test_compare_learns_digits_on_the_fused_path(results, tmp_path):
     found = results("compare", "digits", "--epochs", "1", "--seeds", "1", out=tmp_path)
     rows = found["tables"]["digits"]
-    assert [row["optimizer"] for row in rows] == ["AdamW", "Muon", "FWAdaBound", "GSAdam"]
+    assert [row["optimizer"] for row in rows] == [
+        "AdamW",
+        "SpectralFWAdaBound",
+        "Muon",
+        "FWAdaBound",
+        "GSAdam",
+    ]
     adamw, *others = found["tables"]["Time to the baseline's score"]
     reached = [row for row in others if row["steps"]]
     assert reached
@@ -45,7 +51,7 @@ def test_compare_learns_digits_on_the_fused_path(results, tmp_path):
         assert row["speed-up"] == pytest.approx(adamw["time (s)"]["mean"] / row["time (s)"]["mean"])
         assert row["validation accuracy"]["mean"] >= adamw["validation accuracy"]["mean"]
     assert all(row["accuracy"]["mean"] > 70 and row["back end"] == FASTEST for row in rows)
-    assert rows[2]["state (bytes)"] == pytest.approx(12 * 50_826, rel=0.01)
+    assert rows[3]["state (bytes)"] == pytest.approx(12 * 50_826, rel=0.01)
 
 
 def test_a_users_task_survives_a_kill(results, tmp_path, monkeypatch):

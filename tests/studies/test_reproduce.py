@@ -58,8 +58,10 @@ def test_fwadabound(results, files, write, tmp_path, monkeypatch, budget, rates,
         "reproduce", "fwadabound", *options, "--data", write(files["ptb"]), out=tmp_path
     )
     assert budget in found["title"]
-    assert len(found["tables"][f"{title}: search"]) == 6 * rates
+    assert len(found["tables"][f"{title}: search"]) == 7 * rates
     assert found["tables"]["Step times"][0]["nuclear, AdaBound"] > 0
+    assert found["tables"]["State"][0]["AdaBound"] == pytest.approx(8, rel=0.01)
+    assert found["tables"]["State"][0]["FWAdaBound"] == pytest.approx(12, rel=0.01)
     assert len(list(tmp_path.glob("*/*figure-4*.png"))) == 1
 
 

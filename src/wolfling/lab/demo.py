@@ -25,7 +25,7 @@ def demo(seeds: arguments.Seeds = 2, out: arguments.Out = arguments.RESULTS) -> 
     notify("1 of 2: tuning four optimizers on a small convolutional network")
     contenders = [
         Contender("AdamW", torch.optim.AdamW, {"lr": Search(2e-2, 2), "fused": True}),
-        Contender("FWAdaBound", wf.FWAdaBound, {"lr": Search(4e-3, 2)}),
+        Contender("SpectralFWAdaBound", wf.SpectralFWAdaBound, {"lr": Search(4e-2, 2)}),
         Contender("GS-Adam", wf.GSAdam, {"lr": Search(2e-2, 2)}),
         Contender("Muon", wf.Muon, {"lr": Search(2e-2, 2)}),
     ]

@@ -15,12 +15,12 @@ SCORED_WINDOWS = 2048
 
 def char_transformer(where: data.Location) -> Task:
     """A transformer of three layers on the characters of Penn Treebank."""
-    return _task(where, models.CharacterTransformer, "char-transformer")
+    return character_task(where, models.CharacterTransformer, "char-transformer")
 
 
 def char_lstm(where: data.Location) -> Task:
     """An LSTM of one layer on the characters of Penn Treebank."""
-    return _task(where, models.CharacterLSTM, "char-lstm")
+    return character_task(where, models.CharacterLSTM, "char-lstm")
 
 
 def next_token_loss(logits: Tensor, targets: Tensor) -> Tensor:
@@ -28,7 +28,8 @@ def next_token_loss(logits: Tensor, targets: Tensor) -> Tensor:
     return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
-def _task(where: data.Location, model: Callable[[int], nn.Module], name: str) -> Task:
+def character_task(where: data.Location, model: Callable[[int], nn.Module], name: str) -> Task:
+    """Return the task for a model that is built from the size of its vocabulary."""
     train, validation, test = texts = data.read_ptb_characters(where)
     return Task(
         partial(model, max(int(text.max()) for text in texts) + 1),

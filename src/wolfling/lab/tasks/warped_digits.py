@@ -20,7 +20,7 @@ def warped_digits() -> Task:
         parts.append(Batches(images, part.targets.repeat(copies), 80, part.shuffle))
     train, validation, test = parts
     return Task(
-        _network,
+        network,
         train,
         validation,
         test,
@@ -31,13 +31,14 @@ def warped_digits() -> Task:
     )
 
 
-def _network() -> nn.Module:
+def network() -> nn.Module:
+    """Five convolutions with BatchNorm, and a pooled head."""
     layers: list[nn.Module] = []
     for fan_in, fan_out, stride in ((1, 24, 2), (24, 32, 1), (32, 32, 1), (32, 48, 2), (48, 48, 1)):
         convolution = nn.Conv2d(fan_in, fan_out, 3, stride, padding=1, bias=False)
         layers += [convolution, nn.BatchNorm2d(fan_out), nn.ReLU()]
-    network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(48, 10))
-    return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(48, 10))
+    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def _warp(images: Tensor, generator: torch.Generator) -> Tensor:

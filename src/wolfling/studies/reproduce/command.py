@@ -16,13 +16,13 @@ from wolfling.studies.reproduce import fwadabound as fw
 from wolfling.studies.reproduce import narrow_models
 from wolfling.studies.reproduce.gradient_sensitive import run_mnist
 from wolfling.studies.reproduce.muon import PROTOCOLS, run_muon
-from wolfling.studies.reproduce.muon_step import step_section
+from wolfling.studies.reproduce.muon_step import step_sections
 from wolfling.studies.reproduce.normalized_factor import run_factors
 from wolfling.studies.reproduce.reddi import run_reddi
 from wolfling.studies.reproduce.regret import run_slopes
 from wolfling.studies.reproduce.small_state import run_states
 from wolfling.studies.reproduce.sparsity import CASES, RIVALS, run_sparsity
-from wolfling.studies.reproduce.step_costs import GRADIENT, step_costs
+from wolfling.studies.reproduce.step_costs import GRADIENT, state_sizes, step_costs
 from wolfling.studies.reproduce.study import Study
 from wolfling.studies.reproduce.surfaces import surfaces_section
 from wolfling.studies.reproduce.workloads import WORKLOADS
@@ -34,6 +34,7 @@ class Budget(StrEnum):
     """How much of the FWAdaBound paper to run."""
 
     TIMING = "timing"
+    NARROW = "narrow"
     REDUCED = "reduced"
     PAPER = "paper"
 
@@ -68,7 +69,10 @@ def gradient_sensitive(
 def fwadabound(
     budget: Annotated[
         Budget,
-        typer.Option(help="Step times only; about an hour on 2 cores; or all 200 epochs."),
+        typer.Option(
+            help="Step times only; narrow networks too; the start of the published ones too; or"
+            " all their 200 epochs."
+        ),
     ] = Budget.REDUCED,
     network: Annotated[
         list[Network] | None, typer.Option(help="May be repeated.", show_default="all")
@@ -85,8 +89,10 @@ def fwadabound(
     study = Study(f"Reproduce FWAdaBound ({budget})", seeds, out, device)
     costs = {w.full.name: step_costs(w.full, study.store, device) for w in workloads}
     rows: list[Row] = [{"network": name, **cost} for name, cost in costs.items()]
-    text = "Milliseconds at the published size and batch. All but FWAdaBound project."
+    text = "Milliseconds at the published size and batch. All but the two FWAdaBounds project."
     study.sections.append(Section("Step times", text, rows))
+    sizes: list[Row] = [{"network": w.full.name, **state_sizes(w.full)} for w in workloads]
+    study.sections.append(Section("State", "Bytes a weight, at the published size.", sizes))
     study.settings |= {"networks": list(costs), "device": device}
     if budget is Budget.PAPER:
         hours = sum(
@@ -94,6 +100,8 @@ def fwadabound(
         )
         console.print(f"Expect about {hours:,.0f} hours. Stop at any time; the command resumes.")
         fw.run_paper(study, workloads)
+    elif budget is Budget.NARROW:
+        fw.run_narrow(study, workloads)
     elif budget is Budget.REDUCED:
         fw.run_reduced(study, workloads)
     study.publish()
@@ -161,7 +169,7 @@ def muon(
     out: arguments.Out = arguments.RESULTS,
     device: arguments.Device = "cpu",
 ) -> None:
-    """Find how much sooner Muon reaches tuned AdamW's score, from scratch and in fine-tuning."""
+    """Find how much sooner Muon and SpectralFWAdaBound reach tuned AdamW's score."""
     study = Study("Reproduce Muon", seeds, out, device)
     run_muon(study, Location(data, download), list(dict.fromkeys(task or PROTOCOLS)))
     study.publish()
@@ -169,9 +177,9 @@ def muon(
 
 @app.command()
 def muon_step(out: arguments.Out = arguments.RESULTS, device: arguments.Device = "cpu") -> None:
-    """Time Muon's step against torch's."""
+    """Time the steps of Muon and SpectralFWAdaBound, and their compiling."""
     check_device(device)
-    Study("Reproduce Muon step", 1, out, device, [step_section(device)]).publish()
+    Study("Reproduce Muon step", 1, out, device, step_sections(device)).publish()
 
 
 @app.command()

@@ -1,6 +1,7 @@
 """The experiments of Wang et al. (2022): five networks, against running time."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import wolfling as wf
@@ -13,6 +14,8 @@ from wolfling.studies.reproduce.study import Study
 from wolfling.studies.reproduce.workloads import Workload
 
 PAPER_RATES = [1e-2, 5e-3, 1e-3, 5e-4, 1e-4]
+SPECTRAL = "SpectralFWAdaBound"
+SPECTRAL_RATES = [0.01, 0.02, 0.04, 0.08, 0.16]
 GLIMPSE_STEPS = 200
 _FIGURES = (
     ("accuracy", "train", "loss"),
@@ -27,6 +30,7 @@ def contenders(workload: Workload, *, full: bool) -> list[Contender]:
     paper_rates = PAPER_RATES if full else PAPER_RATES[:3]
     adam_rates = PAPER_RATES if full else workload.adam_rates
     fw_rates = workload.fw_rates if full else workload.fw_rates[1:-1]
+    spectral_rates = SPECTRAL_RATES if full else SPECTRAL_RATES[1:-1]
     projected = {"lr": paper_rates, "constraint": wf.Box(), "method": "project"}
     boxed = {"lr": 1e-3, "constraint": wf.Box()}  # The paper's set does not grow.
     as_printed = boxed | {"safeguards": False}
@@ -38,6 +42,7 @@ def contenders(workload: Workload, *, full: bool) -> list[Contender]:
         ("FWAdaBound, as printed", wf.FWAdaBound, as_printed, schedules.constant),
         ("FWAdaBound", wf.FWAdaBound, boxed, None),
         ("FWAdaBound, tuned", wf.FWAdaBound, boxed | {"lr": fw_rates}, None),
+        (SPECTRAL, wf.SpectralFWAdaBound, {"lr": spectral_rates}, None),
         ("AdaBound", wf.AdaBound, {"lr": adam_rates, **bound}, None),
         ("Adam", wf.Adam, {"lr": adam_rates}, None),
     ]
@@ -59,18 +64,29 @@ def run_paper(study: Study, workloads: Sequence[Workload]) -> None:
     _add_figures(study, [study.compare(w.full, contenders(w, full=True), text) for w in workloads])
 
 
-def run_reduced(study: Study, workloads: Sequence[Workload]) -> None:
-    """Rank the optimizers on narrow networks, then start to train the published ones."""
+def run_narrow(study: Study, workloads: Sequence[Workload]) -> list[dict[str, Contender]]:
+    """Rank the optimizers on narrow networks. Return them for each, at their chosen rates."""
     text = "REDUCED: a narrow relative of the paper's network, with linear decay."
     ranked = [study.compare(w.narrow, contenders(w, full=False), text) for w in workloads]
     _add_figures(study, ranked)
-    for workload, narrow in zip(workloads, ranked, strict=True):
-        entries = zip(contenders(workload, full=False), narrow.outcomes, strict=True)
-        pair = [
-            c.at(**o.options) for c, o in entries if c.name in ("FWAdaBound, tuned", "AdaBound")
-        ]
-        text = "REDUCED: the published network at the narrow one's rates. It ranks nothing."
-        study.compare(workload.glimpse(GLIMPSE_STEPS), pair, text, seeds=1)
+    tuned = []
+    for workload, comparison in zip(workloads, ranked, strict=True):
+        entries = zip(contenders(workload, full=False), comparison.outcomes, strict=True)
+        tuned.append({one.name: one.at(**outcome.options) for one, outcome in entries})
+        task = workload.narrow
+        half = replace(
+            task, max_steps=(task.total_steps + 1) // 2, name=f"{task.name}, half the steps"
+        )
+        study.compare(half, [tuned[-1][SPECTRAL]], "With the schedule shortened to fit.")
+    return tuned
+
+
+def run_reduced(study: Study, workloads: Sequence[Workload]) -> None:
+    """Rank the optimizers on narrow networks, then start to train the published ones."""
+    text = "REDUCED: the published network at the narrow one's rates. It ranks nothing."
+    for workload, tuned in zip(workloads, run_narrow(study, workloads), strict=True):
+        chosen = [tuned[name] for name in ("FWAdaBound, tuned", SPECTRAL, "AdaBound")]
+        study.compare(workload.glimpse(GLIMPSE_STEPS), chosen, text, seeds=1)
 
 
 def _add_figures(study: Study, comparisons: list[Comparison]) -> None:

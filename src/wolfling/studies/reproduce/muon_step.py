@@ -1,7 +1,9 @@
-"""The time of Muon's step, against torch's and against the usual steps in float32."""
+"""The time of a step that takes polar factors: on a small network, and on stacks of matrices."""
 
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from multiprocessing import get_context
 from statistics import median
 
 import torch
@@ -9,20 +11,75 @@ from torch import Tensor, nn
 
 import wolfling as wf
 from wolfling.lab import timing
+from wolfling.lab.contenders import Contender, build_optimizer
 from wolfling.lab.report import Row, Section
+from wolfling.lab.tasks.warped_digits import SIDE, network
+from wolfling.studies.bench.tables import speedup
+from wolfling.studies.reproduce.muon import CHALLENGERS
+from wolfling.studies.reproduce.study import ADAMW
 
-STACKS = [(6, 128, 512), (2, 256, 2304), (3, 128, 128), (24, 32, 96)]
-"""How many matrices, and their shape."""
-ROUNDS = 3
+STACKS = [
+    (6, 128, 512),
+    (2, 256, 2304),
+    (3, 128, 128),
+    (24, 32, 96),
+    (24, 384, 384),
+    (12, 384, 1536),
+]
+"""How many matrices, and their shape. The last two stacks are MiniLM's."""
+ROUNDS, NETWORK_ROUNDS, PROCESSES = 3, 25, 3
 
 
-def step_section(device: str) -> Section:
-    """Time all three on each of `STACKS`, interleaved."""
-    text = (
-        "The last two columns are multiples of wf.Muon's time. torch's always multiplies in "
+def step_sections(device: str) -> list[Section]:
+    """Time the optimizers in interleaved rounds, on the demo's network and on each of `STACKS`."""
+    on_network = (
+        "Each step follows a backward pass. Compiling is what the first step of a new process "
+        f"takes beyond its second, as the median of {PROCESSES} processes."
+    )
+    on_stacks = (
+        "The last three columns are multiples of wf.Muon's time. torch's always multiplies in "
         "bfloat16, so the last shows what it would take in float32."
     )
-    return Section("Muon's step", text, [_row(*stack, device) for stack in STACKS])
+    return [
+        Section("The demo's network", on_network, _network_rows(device)),
+        Section("Muon's step", on_stacks, [_row(*stack, device) for stack in STACKS]),
+    ]
+
+
+def _network_rows(device: str) -> list[Row]:
+    contenders = [ADAMW, *CHALLENGERS]
+    times = timing.interleave([_step_timer(one, device) for one in contenders], NETWORK_ROUNDS)
+    return [
+        {
+            "optimizer": contender.name,
+            "step (ms)": 1e3 * median(own),
+            "times AdamW's": speedup(times[0], own),
+            "compiling (s)": _in_new_processes(partial(_compiling, contender, device)),
+        }
+        for contender, own in zip(contenders, times, strict=True)
+    ]
+
+
+def _step_timer(contender: Contender, device: str) -> timing.Trial:
+    model, images = network().to(device), torch.randn(80, 1, SIDE, SIDE, device=device)
+    optimizer = build_optimizer(partial(contender.optimizer, **contender.options), model)
+
+    def trial() -> float:
+        optimizer.zero_grad()
+        model(images).logsumexp(1).mean().backward()
+        return timing.seconds(optimizer.step, device)
+
+    return trial
+
+
+def _compiling(contender: Contender, device: str) -> float:
+    trial = _step_timer(contender, device)
+    return trial() - trial()
+
+
+def _in_new_processes(measure: Callable[[], float]) -> float:
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+        return median(pool.submit(measure).result() for _ in range(PROCESSES))
 
 
 def _row(count: int, rows: int, columns: int, device: str) -> Row:
@@ -31,15 +88,17 @@ def _row(count: int, rows: int, columns: int, device: str) -> Row:
         param.grad = torch.randn_like(param)
     steps: list[Callable[[], object]] = [
         wf.Muon(params).step,
+        wf.SpectralFWAdaBound(params).step,
         torch.optim.Muon(params).step,
         partial(_float32_step, params, [torch.zeros_like(param) for param in params]),
     ]
     trials = [partial(timing.seconds, step, device) for step in steps]
     ours, *others = timing.interleave(trials, ROUNDS)
-    theirs, plain = (median(a / b for a, b in zip(one, ours, strict=True)) for one in others)
+    spectral, theirs, plain = (speedup(ours, one).mean for one in others)
     return {
         "matrices": f"{count} of {rows} × {columns}",
         "wf.Muon (ms)": 1e3 * median(ours),
+        "SpectralFWAdaBound": spectral,
         "torch.optim.Muon": theirs,
         "a loop in float32": plain,
     }
