@@ -94,7 +94,7 @@ def test_no_copy_to_a_device_outlives_its_source():
 def test_temporaries_do_not_grow_with_a_tensor(state_dtype, small_pieces):
     small_pieces()
     build = partial(wf.AdamW, backend="torch", state_dtype=state_dtype, max_grad_norm=1, ema=0.9)
-    small, large = (second_step(build, shape=(rows, PIECE)).peak for rows in (2, 8))
+    small, large = (second_step(build, shape=(rows, PIECE)).peak for rows in (8, 16))
     assert 0 < large == small
 
 
@@ -120,7 +120,7 @@ def test_small_state_lowers_the_peak_even_where_tensors_go_in_one_piece(options,
 )
 def test_pieces_give_the_same_bits(dtype, options, small_pieces):
     def run():
-        params = parameters((0,), (7, 5, 13, 11), (30,), dtype=dtype)
+        params = parameters((0,), (7, 15, 13, 11), (30,), dtype=dtype)
         params[1].data = params[1].data.to(memory_format=torch.channels_last)
         optimizer = wf.Adam(params, **{"backend": "torch"} | options)
         feed(optimizer, 3)

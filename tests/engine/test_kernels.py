@@ -106,7 +106,7 @@ os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) if child else 0)
 
 @settings(max_examples=60)
 @given(
-    size=st.sampled_from([1, 100, 32_769, 70_001]),
+    size=st.sampled_from([1, 100, 24_577, 70_001]),
     fraction=st.sampled_from([1e-9, 0.003, 0.05, 0.5, 0.999, 1]),
     pattern=st.sampled_from(["normal", "ties", "zeros", "sorted", "spikes"]),
     seed=st.integers(0, 99),
@@ -121,7 +121,7 @@ def test_the_sampled_threshold_is_exact(size, fraction, pattern, seed):
         "spikes": x * 1e4 ** (torch.arange(size) % 9 == 0),
     }[pattern]
     expected = [float(value) for value in ops.topk_stats(x.double(), fraction)]
-    assert topk.topk_stats(x, fraction) == pytest.approx(expected, rel=1e-5)
+    assert topk.topk_stats(x.numpy(), fraction) == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize(

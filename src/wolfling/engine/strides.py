@@ -67,9 +67,9 @@ def piece_size(tensor: Tensor) -> int:
     return 1 << 18 if tensor.is_cpu else 1 << 24
 
 
-def pieces(tensor: Tensor) -> list[slice]:
-    """Divide a tensor's entries, in memory order, into runs of at most `piece_size`."""
-    count, size = tensor.numel(), piece_size(tensor)
+def pieces(tensor: Tensor, multiple: int = 1) -> list[slice]:
+    """Divide a tensor's entries, in memory order, into runs of a multiple of `piece_size`."""
+    count, size = tensor.numel(), multiple * piece_size(tensor)
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 

@@ -10,6 +10,7 @@ Of the scores that tie with the k-th largest, the earliest are kept. A vertex of
 """
 
 import math
+import struct
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,7 +86,8 @@ class Search:
         self.k, self.is_zero = k, k >= self.total
         self._floor, self._ceiling = 1, _INFINITY  # What is certain of the threshold.
         self._crowd = 0  # The scores inside the last range that held too many.
-        self._sample = np.sort(np.fmin(sample, np.inf, dtype=np.float32).view(np.int32))
+        self._sample = np.minimum(np.asarray(sample, np.float32).view(np.uint32), _INFINITY)
+        self._sample.sort()
 
         size, share = len(sample), min(k / self.total, 1)
         if self._is_first:
@@ -101,7 +103,7 @@ class Search:
         """The range for the next pass. It is empty once there is nothing left to find."""
         if self.is_zero:
             return np.inf, 0.0
-        low, high = np.array([self._low, self._high], np.int32).view(np.float32).tolist()
+        low, high = struct.unpack("2f", struct.pack("2i", self._low, self._high))
         return low, high
 
     def observe(self, above: int, inside: int) -> bool:
@@ -127,7 +129,7 @@ class Search:
 
     def remember(self, threshold: float) -> None:
         """Learn how far off the sample was, since at fixed indices it errs alike in each step."""
-        surprise = self._sample.searchsorted(np.float32(threshold).view(np.int32)) - self._rank
+        surprise = self._sample.searchsorted(np.float32(threshold).view(np.uint32)) - self._rank
         self._bias += surprise
         self._error = max(0.0 if self._is_first else abs(surprise), 0.8 * self._error)
         self._is_first = False

@@ -110,10 +110,11 @@ class GroupKSupport(FractionBall):
 
     def unit_lmo(self, direction: Value, warm: Value = None) -> Value:
         def oracle(descent: Tensor) -> Tensor:
-            lengths = filter_lengths(descent)
-            order = lengths.argsort(descending=True, stable=True)  # Ties go to the earliest.
-            kept = torch.zeros_like(lengths).index_fill(0, order[: self.k(len(descent))], 1)
-            return scale_filters(descent, unit_length(kept, ops.norm(kept * lengths)))
+            # Of filters that tie, the earliest are kept.
+            lengths, order = filter_lengths(descent).sort(descending=True, stable=True)
+            k = self.k(len(descent))
+            kept = torch.zeros_like(lengths).index_fill_(0, order[:k], 1)
+            return scale_filters(descent, unit_length(kept, torch.linalg.vector_norm(lengths[:k])))
 
         return ops.call_torch(oracle, -direction)
 

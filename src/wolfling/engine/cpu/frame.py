@@ -42,6 +42,11 @@ class Frame:
         """Return a view of each tensor's value of a scalar."""
         return self.scalars[:, self.layout.scalars[node]]
 
+    def address(self, row: int, buffer: str) -> int:
+        if buffer in self.layout.temporaries:
+            return int(self.temporaries[row, self.layout.temporaries[buffer]])
+        return int(self.addresses[row, self.layout.addresses[buffer]])
+
     def prepare(self, arguments: Arguments, positions: NDArray[np.int64] | None = None) -> None:
         """Get ready to run. Of an argument that is an array, take the numbers at `positions`."""
         self.args.grain = threads.grain

@@ -121,7 +121,9 @@ def _compile() -> Any:
     module = ir.Module()
     _write_read(module, _write_check_entry(module, _write_check_tensor(module)))
     types = [py_object] * 4 + [c_void_p]
-    return compiler.Compiled(module).function("read", *types, convention=ctypes.PYFUNCTYPE)
+    return compiler.Compiled(module, light=True).function(
+        "read", *types, convention=ctypes.PYFUNCTYPE
+    )
 
 
 def _write_read(module: ir.Module, check_entry: Function) -> None:

@@ -29,7 +29,7 @@ class Kernel:
 
     def __init__(self, program: Program, buffers: Buffers, worker: type[Worker] | None) -> None:
         self.layout = Layout(program, buffers)
-        compiled = compiler.Compiled(write_module(self.layout, worker))
+        compiled = compiler.Compiled(write_module(self.layout, worker), light=True)
         self.functions = [
             compiled.function(f"pass{number}", ctypes.c_void_p)
             for number in range(len(self.layout.passes))

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 
 from wolfling.engine import strides
@@ -37,8 +38,12 @@ class Launch:
                 self.frame.column(node)[:] = [entry.unsharded.numel() for entry in table.entries]
         most = math.inf if program.is_separable else _BATCH
         self.batches = strides.batches(table.counts.tolist(), most)
+        # A batch's tensors lie end to end in each scratch buffer.
+        self.scratch_names = [n for n in self.layout.temporaries if n.startswith("scratch")]
+        ends = np.concatenate([table.counts[rows].cumsum() for rows in self.batches])
+        self.scratch_starts, self.scratch_size = ends - table.counts, int(ends.max())
         has_calls = any(one.calls for one in self.layout.passes)
-        self.needs_python = len(self.batches) > 1 or has_calls or bool(self.layout.temporaries)
+        self.needs_python = len(self.batches) > 1 or has_calls or bool(self.scratch_names)
 
     def run(self, tensors: StepTensors, among: Mask | None, arguments: Arguments) -> Outputs:
         frame = self.frame
@@ -52,16 +57,13 @@ class Launch:
 
     def _run_in_batches(self, tensors: StepTensors) -> None:
         """Run all the passes on one batch, and the calls between them, before the next batch."""
-        frame, layout, counts = self.frame, self.layout, self.table.counts
-        names = [name for name in layout.temporaries if name.startswith("scratch")]
-        longest = max(counts[rows].sum() for rows in self.batches) if names else 0
-        scratch = {name: torch.empty(longest, dtype=layout.working, device="cpu") for name in names}
+        frame, layout, scratch = self.frame, self.layout, {}
+        for name in self.scratch_names:
+            memory = torch.empty(self.scratch_size, dtype=layout.working, device="cpu")
+            addresses = memory.data_ptr() + memory.itemsize * self.scratch_starts
+            scratch[name], frame.temporaries[:, layout.temporaries[name]] = memory, addresses
         for rows in self.batches:
             frame.args.first, frame.args.stop = rows.start, rows.stop
-            for name, memory in scratch.items():
-                starts = counts[rows].cumsum() - counts[rows]
-                addresses = memory.data_ptr() + memory.itemsize * starts
-                frame.temporaries[rows, layout.temporaries[name]] = addresses
             batch = None
             for function, one in zip(frame.kernel.functions, layout.passes, strict=True):
                 function(frame.pointer)

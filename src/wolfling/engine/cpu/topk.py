@@ -1,12 +1,12 @@
 """`ops.topk_stats` by the search of `engine/topk.py`: one pass, where `torch.topk` takes many."""
 
+import threading
 from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from wolfling import ops
 from wolfling.engine.cpu.frame import Frame
@@ -20,21 +20,27 @@ from wolfling.ops.graph import Extent, Node, in_order
 from wolfling.ops.table import Leaf
 from wolfling.ops.tracing import Traced
 
-_SMALL = 32_768
+_SMALL = 24_576
 """Up to this many entries, it is quicker to select among them all."""
 
 
-def topk_stats(x: Tensor, fraction: float) -> tuple[float, float, int, float]:
-    """As `ops.topk_stats`, for a dense tensor on the CPU."""
-    values = x.detach().as_strided((x.numel(),), (1,)).numpy()
+def topk_stats(values: NDArray[Any], fraction: float) -> tuple[float, float, int, float]:
+    """As `ops.topk_stats`, for a flat and contiguous array."""
     if not len(values):
         return 0.0, 0.0, 0, 0.0
     k = ops.count_of(fraction, len(values))
-    is_large = len(values) > _SMALL and x.dtype == torch.float32
-    above, squares, near = (is_large and _narrow(values, k)) or (0, 0.0, np.abs(values))
+    narrowed = _narrow(values, k) if len(values) > _SMALL and values.itemsize == 4 else None
+    above, squares, near = narrowed or (0, 0.0, np.abs(values))
     threshold, room, tied = partition(near, k - above)
-    squares += float(np.square(near[above - k :], dtype=np.float64).sum())
-    return threshold, room / max(tied, 1), k, squares
+    rest = near[above - k :]
+    if narrowed:
+        rest.sort()  # The list's order depends on the threads, and its sum must not.
+    return (
+        threshold,
+        room / max(tied, 1),
+        k,
+        squares + float(np.square(rest, dtype=np.float64).sum()),
+    )
 
 
 def _narrow(values: NDArray[np.float32], k: int) -> tuple[int, float, NDArray[Any]] | None:
@@ -42,10 +48,10 @@ def _narrow(values: NDArray[np.float32], k: int) -> tuple[int, float, NDArray[An
 
     The k-th largest is among the latter, unless that is 0 or the last. Then this returns None.
     """
-    addresses = np.zeros((1, len(HEADER) + 1), np.int64)
-    addresses[0, HEADER.index("count")], addresses[0, -1] = len(values), values.ctypes.data
-    frame, search = Frame(_kernel(), addresses), Search(len(values))
-    search.begin(k, np.abs(values.take(_sample_indices(len(values)))))
+    frame, indices = _tools(len(values), threading.get_ident())
+    frame.addresses[0, -1] = values.ctypes.data
+    search = Search(len(values))
+    search.begin(k, np.abs(values.take(indices)))
     while not search.is_zero:
         low, high = search.bounds()
         frame.prepare({"low": low, "high": high, "capacity": search.capacity})
@@ -53,8 +59,7 @@ def _narrow(values: NDArray[np.float32], k: int) -> tuple[int, float, NDArray[An
         outputs = frame.take_outputs()
         above, inside = int(outputs["above"][0]), int(outputs["inside"][0])
         if search.observe(above, inside) and not search.is_zero:
-            # The list's order depends on the threads, and the sum of its squares must not.
-            return above, float(outputs["squares"][0]), np.sort(outputs["found"][:, -1])
+            return above, float(outputs["squares"][0]), outputs["found"][:, -1].astype(np.float32)
     return None
 
 
@@ -70,5 +75,9 @@ def _kernel() -> Kernel:
 
 
 @lru_cache(maxsize=1024)
-def _sample_indices(count: int) -> NDArray[np.int64]:
-    return np.sort(np.random.default_rng(0).integers(count, size=round(count ** (2 / 3) / 2)))
+def _tools(count: int, thread: int) -> tuple[Frame, NDArray[np.int64]]:
+    """Return a thread's frame for tensors of some size, and the indices to sample them at."""
+    addresses = np.zeros((1, len(HEADER) + 1), np.int64)
+    addresses[0, HEADER.index("count")] = count
+    indices = np.random.default_rng(0).integers(count, size=round(count ** (2 / 3) / 3))
+    return Frame(_kernel(), addresses), np.sort(indices)

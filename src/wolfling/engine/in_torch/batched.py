@@ -70,11 +70,12 @@ class BatchedBucket(EagerBucket):
 
 def _pieces(program: Program, lists: Lists) -> Iterator[tuple[int, Lists]]:
     """Yield a batch as it is, or views of its one large tensor, each with its first index."""
-    weight = lists["weight"][-1]
-    if weight.numel() <= strides.piece_size(weight):
+    # Multi-tensor calls work in place and make few temporaries, so their pieces can be longer.
+    pieces = strides.pieces(lists["weight"][0], 1 if foreach.calls_of(program) is None else 4)
+    if len(pieces) <= 1:
         yield 0, lists
         return
     memory = {name: x.as_strided((x.numel(),), (1,)) for name, (x,) in lists.items()}
-    for piece in strides.pieces(weight):
+    for piece in pieces:
         runs = dict.fromkeys(program.scale_names, blocks_of(piece))
         yield piece.start, {name: [x[runs.get(name, piece)]] for name, x in memory.items()}
