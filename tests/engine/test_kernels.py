@@ -139,7 +139,7 @@ def test_kernels_compile_and_vectorise_for_neon(build, dtype):
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple("aarch64-linux-gnu").create_target_machine("cortex-a53")
     assembly = machine.emit_assembly(
-        compiler.optimise(write_module(update_layout(optimizer)), machine)
+        compiler.optimise(write_module(update_layout(optimizer)), machine, light=True)
     )
     assert re.search(r"\bfmla\s+v\d+\.4s", assembly)
     assert set(re.findall(r"\bbl\s+(\w+)", assembly)) <= {
