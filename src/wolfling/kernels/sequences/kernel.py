@@ -44,7 +44,7 @@ _INSTRUCTION, _PARTS = len(Memory), len(Memory) + 1
 @cache
 def compiled() -> Callable[[int], None]:
     """Return `run(address)`, for the address of a `Header` that its tasks follow."""
-    return Compiled(write_module(host())).function("run", ctypes.c_void_p)
+    return Compiled(write_module(host()), light=True).function("run", ctypes.c_void_p)
 
 
 def write_module(target: Target) -> ir.Module:
