@@ -6,6 +6,7 @@ import pytest
 import torch
 import zoo
 from torch import nn
+from torch.nn.utils import prune
 
 import wolfling as wf
 from wolfling.compress.structured import rules
@@ -61,6 +62,40 @@ def test_each_example_adds_its_path():
     zoo.assert_alike(small, pruned, [lambda model: model(-x, "short")])
 
 
+@pytest.mark.parametrize("wrap", [lambda model: model, nn.DataParallel])
+def test_a_count_of_steps_is_varied_also_inside_a_wrapper(wrap):
+    class Looped(zoo.EarlyExit):
+        def forward(self, x, steps=1):
+            hidden = self.first(x)
+            for _ in range(steps):
+                hidden = self.second(hidden).tanh()
+            return self.head(hidden)
+
+    model, x = wrap(Looped()), torch.randn(4, 40)
+    assert widths(model, x) == [48]
+    pruned, small = halved(model, x)
+    zoo.assert_alike(small, pruned, [lambda model: model(x, steps=4)])
+
+
+@pytest.mark.parametrize("convert", [torch.Tensor.tolist, torch.Tensor.numpy])
+def test_features_that_are_returned_as_other_numbers_stay(convert):
+    model = zoo.Applied(
+        lambda x, a, b: (b(a(x)), convert(a(x))), nn.Linear(4, 16), nn.Linear(16, 3)
+    )
+    assert widths(model, torch.randn(2, 4)) == []
+
+
+def test_a_list_of_examples_gets_a_hint():
+    with pytest.raises(TypeError, match="not in a list"):
+        wf.channels(nn.Linear(4, 4), [torch.ones(4), torch.zeros(4)])
+
+
+def test_a_computed_weight_does_not_keep_other_layers_whole():
+    model, example = zoo.build("two_heads")
+    prune.identity(model.body[0], "weight")
+    assert "body.2" in [group.name for group in wf.channels(model, example)]
+
+
 def test_features_that_an_argument_returns_stay_unless_the_example_rules_it_out():
     class Features(nn.Sequential):
         def forward(self, x, features=False):
@@ -88,7 +123,7 @@ class Unrolled(nn.Module):
         super().__init__()
         self.cell, self.head = nn.RNNCell(4, 16), nn.Linear(16, 3)
 
-    def forward(self, x, steps=1):
+    def forward(self, x, steps):
         state = None
         for _ in range(steps):
             state = self.cell(x, state)
@@ -99,7 +134,7 @@ def test_channels_stay_if_a_layer_that_met_only_zeros_may_read_them():
     model, x = Unrolled(), torch.randn(2, 4)
     model.head.weight.data[:, :8] = 0
     with pytest.warns(UserWarning, match="weight_hh, to which the example feeds only a constant"):
-        small = wf.shrink(model, x)
+        small = wf.shrink(model, (x, 1))
     zoo.assert_alike(small, model, [lambda model: model(x, 5)])
     assert widths(model, (x, 2)) == [16]
 

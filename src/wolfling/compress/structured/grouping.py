@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from wolfling.compress.structured import rules
-from wolfling.compress.structured.labels import INDEXED, Ids, Labels
+from wolfling.compress.structured.labels import INDEXED, LAST_ONE, Ids, Labels
 from wolfling.compress.structured.probes import Probe
 from wolfling.compress.structured.unseen import Unseen
 from wolfling.model.channels import ChannelGroup, Span, layer_of
@@ -49,7 +49,11 @@ def trace_groups(model: nn.Module, probes: Sequence[Probe]) -> Findings:
     model = working_copy(model)
     labels, turns = _trace(model, probes)
     candidates = list(_gather(labels))
-    unfed = [group for group, is_made, reason in candidates if not is_made and not reason]
+    unfed = [
+        group
+        for group, is_made, reason in candidates
+        if not is_made and not reason and all(span.reads for span in group.spans)
+    ]
     unseen = Unseen(model, turns, unfed)
     found = Findings([], {}, {name: _first_reason(labels, name) for name in turns})
     for group, is_made, reason in candidates:
@@ -127,6 +131,8 @@ def _gather(labels: Labels) -> Iterator[_Candidate]:
             reason = reason or INDEXED
         if not any(span.reads for span in spans):
             reason = reason or "nothing reads them"
+        if len(members) == 1:
+            reason = reason or LAST_ONE
         name = layer_of(makers[0] if makers else keys[0][0])
         yield _Candidate(ChannelGroup(name, len(members), tuple(spans)), bool(makers), reason)
 

@@ -18,6 +18,7 @@ Axis = Ids | None
 """The labels along one axis, or None if its size does not follow any weight's."""
 
 FIXED = "they meet a tensor of fixed size"
+LAST_ONE = "one channel is left"
 INDEXED = "the model picks some of them by index"
 
 
@@ -71,7 +72,7 @@ class Labels:
         kept: list[Axis] = []
         for axis, size in zip(axes, tensor.shape, strict=True):
             if size <= 1:
-                self.pin([axis], "one channel is left")
+                self.pin([axis], LAST_ONE)
             kept.append(axis if size > 1 else None)
         self._tensors[tensor] = Labelled(kept, is_weight)
 

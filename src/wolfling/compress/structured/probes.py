@@ -8,8 +8,10 @@ lead to such paths. A variation that the model refuses is dropped.
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from numbers import Real
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -45,7 +47,8 @@ class Probe(NamedTuple):
             warnings.catch_warnings(action="ignore"),
             watching(observe),
         ):
-            return [output.clone() for output in tensors_in(self.caller(model, self.example))]
+            outputs = self.caller(model, self.example)
+            return [*map(torch.clone, tensors_in(outputs)), *_other_numbers_in(outputs)]
 
     def is_accepted_by(self, model: nn.Module) -> bool:
         try:
@@ -61,13 +64,27 @@ def probes_for(model: nn.Module, uses: Sequence[Use]) -> list[Probe]:
     probes = []
     for use in uses:
         given = Probe(use, _apply if callable(use) else call)
+        remembers = _try_out(model, given)
         others = [given._replace(training=True)]  # That may need more than the example.
-        if _remembers(model, given):
+        if remembers:
             others.append(given._replace(caller=_twice))
         if not callable(use):
             others += _variations(model, use)
         probes += [given, *(probe for probe in others if probe.is_accepted_by(model))]
     return probes
+
+
+def _other_numbers_in(outputs: Any) -> Iterator[Tensor]:
+    """Yield the arrays and Python numbers among a model's outputs, as tensors."""
+    if isinstance(outputs, Mapping):
+        outputs = list(outputs.values())
+    if isinstance(outputs, list | tuple):
+        if numbers := [part for part in outputs if isinstance(part, Real)]:
+            yield torch.tensor(numbers, dtype=torch.float64)
+        for part in outputs:
+            yield from () if isinstance(part, Real) else _other_numbers_in(part)
+    elif isinstance(outputs, np.ndarray | Real) and np.asarray(outputs).dtype.kind in "biuf":
+        yield torch.tensor(np.array(outputs, np.float64))
 
 
 def _apply(model: nn.Module, function: Callable[[nn.Module], Any]) -> Any:
@@ -78,15 +95,23 @@ def _twice(model: nn.Module, use: Use) -> list[Any]:
     return [use(model) if callable(use) else call(model, use) for _ in range(2)]
 
 
-def _remembers(model: nn.Module, probe: Probe) -> bool:
-    """Tell whether a call leaves new tensors on the model, which the next call may read."""
+def _try_out(model: nn.Module, probe: Probe) -> bool:
+    """Run a user's example. Tell whether it leaves new tensors on the model, for the next call."""
 
     def memory() -> list[tuple[str, torch.Size]]:
         return [(name, tensor.shape) for name, tensor in loose_tensors(model)]
 
     before = memory()
     with keeping_state(model), probing(model):
-        probe.caller(model, probe.example)
+        try:
+            probe.caller(model, probe.example)
+        except Exception as error:
+            error.add_note(
+                "The model failed on an example. Each is a tensor, a tuple of arguments, a dict of "
+                "keyword arguments or a function of the model. Give several one after another, "
+                "not in a list."
+            )
+            raise
         return memory() != before
 
 
@@ -95,14 +120,13 @@ def _variations(model: nn.Module, example: Example) -> Iterator[Probe]:
     if richer is not example:
         yield Probe(richer, is_variation=True)
 
-    parameters = inspect.signature(model.forward).parameters
+    parameters = _parameters(model)
     if isinstance(richer, Mapping):
         named = dict(richer)
     else:
         named = dict(zip(parameters, richer if type(richer) is tuple else [richer], strict=False))
     for name, parameter in parameters.items():
-        if isinstance(parameter.default, bool) and name not in named:
-            value = not parameter.default
+        for value in () if name in named else _neighbours(parameter.default):
             yield Probe(named | {name: value}, is_variation=True, condition=f" if {name}={value}")
 
     # Hugging Face's models take other paths for a padded batch, and when they generate.
@@ -113,6 +137,21 @@ def _variations(model: nn.Module, example: Example) -> Iterator[Probe]:
         yield Probe(named | {"attention_mask": mask}, is_variation=True)
     if hasattr(model, "generate"):
         yield Probe(named, _one_more_token, is_variation=True)
+
+
+def _parameters(model: nn.Module) -> Mapping[str, inspect.Parameter]:
+    """Return those of `forward`, looking through a wrapper such as `DataParallel`."""
+    parameters = inspect.signature(model.forward).parameters
+    is_wrapper = all(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters.values())
+    children = list(model.children())
+    return _parameters(children[0]) if is_wrapper and len(children) == 1 else parameters
+
+
+def _neighbours(default: Any) -> list[int]:
+    """Return the other value of a switch, or the values next to a count of steps or layers."""
+    if isinstance(default, bool):
+        return [not default]
+    return [n for n in (default - 1, default + 1) if n] if isinstance(default, int) else []
 
 
 def _enriched(model: nn.Module, example: Example) -> Example:

@@ -28,7 +28,7 @@ class Unseen:
 
     Args:
         reached: The names of the tensors that the examples used.
-        unfed: The groups that layers read and no layer makes, such as a recurrence's first state.
+        unfed: The groups that layers read and nothing makes, such as a recurrence's first state.
     """
 
     def __init__(
