@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# The installs compile nothing, so Python must be free to cache the modules that are imported.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint docs gpu
 
 demo: .venv/lab
