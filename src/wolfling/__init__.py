@@ -1,5 +1,6 @@
 """Fast, small, constrained PyTorch optimizers."""
 
+from wolfling import migrations
 from wolfling.compress import (
     Summary,
     channels,
@@ -12,7 +13,7 @@ from wolfling.compress import (
     sparse_groups,
     summary,
 )
-from wolfling.layers import to_sparse
+from wolfling.layers import to_dense, to_sparse
 from wolfling.model.channels import Channels
 from wolfling.optim.adaptive import AdaBound, AdaHMG, DiffGrad
 from wolfling.optim.backward import step_in_backward
@@ -90,5 +91,8 @@ __all__ = [
     "state_bytes",
     "step_in_backward",
     "summary",
+    "to_dense",
     "to_sparse",
 ]
+
+migrations.install()

@@ -3,20 +3,24 @@
 import ctypes
 import mmap
 import sys
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pruned import assert_same_outputs, converted
+from pruned import assert_same_outputs, converted, thinned
 from support import needs_kernels
 from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
 
-from wolfling.layers import plans
-from wolfling.layers.job import OFFSET_UNIT
-from wolfling.layers.tiling import MAX_TAPS, Tiling
-from wolfling.layers.window import Window
+import wolfling as wf
+from wolfling.kernels.sparse import tiling
+from wolfling.kernels.sparse.job import MAX_DEPTH, OFFSET_UNIT
+from wolfling.kernels.sparse.window import MAX_TAPS, Window
+from wolfling.layers import SparseLayer
 
 widths = st.sampled_from([1, 3, 4, 7, 16, 37, 70, 300])
 densities = st.sampled_from([0.01, 0.1, 1.0])
@@ -36,16 +40,26 @@ def layouts(x):
 
 @pytest.fixture(autouse=True)
 def every_layer_is_threaded(monkeypatch):
-    monkeypatch.setattr(plans, "_WORK_PER_THREAD", 1)
+    monkeypatch.setattr(tiling, "_WORK_PER_THREAD", 1)
 
 
 def check(dense, shape, density, threads=1):
+    """Compare the outputs, and the gradients with those of the dense layer under its mask."""
     torch.manual_seed(0)
     x = torch.randn(shape)
-    sparse = converted(dense, x, density)
+    thinned(dense, density).weight.data[(-1,) * dense.weight.dim()] = 0.5
+    sparse = wf.to_sparse(dense, x, min_sparsity=0)
+    assert isinstance(sparse, SparseLayer)
     torch.set_num_threads(threads)
-    for one in layouts(x):
+    for one, dy in zip(layouts(x), layouts(torch.randn_like(dense(x))), strict=True):
         assert_same_outputs(sparse, dense, one)
+        one = one.detach().requires_grad_()
+        found, expected = (
+            list(torch.autograd.grad(layer(one), (one, *layer.parameters()), dy))
+            for layer in (sparse, dense)
+        )
+        expected[1] = expected[1][dense.weight != 0]
+        torch.testing.assert_close(found, expected, atol=5e-4, rtol=1e-4)
     return sparse
 
 
@@ -99,31 +113,154 @@ def test_offsets_fit_16_bits_on_the_widest_target():
     for height in (1, 2, 3, 5, 16, 32, 100, MAX_TAPS):
         for stride in range(1, min(height, 40) + 2):
             for width in (1, max(1, MAX_TAPS // height // 4), MAX_TAPS // height):
-                tiling = Tiling(Window((height, width), (stride, 1)), 999, 8, lanes=16)
-                assert 64 * tiling.block * tiling.planes * tiling.pitch <= 2**16 * OFFSET_UNIT
+                window = Window((height, width), (stride, 1))
+                channels, planes, pitch, *_ = tiling.Tiling(window, 999, 8, 1, lanes=16).packing
+                assert 64 * (MAX_DEPTH + channels * planes * pitch) <= 2**16 * OFFSET_UNIT
 
 
-def test_a_layer_of_zeros_gives_its_bias_and_an_empty_batch_gives_nothing():
-    assert not len(check(nn.Linear(9, 5), (3, 9), 1e-9).values)
+def test_a_single_nonzero_and_an_empty_batch():
+    assert len(check(nn.Linear(9, 5), (9,), 1e-9).values) == 1
     assert converted(nn.Linear(9, 5), torch.ones(9))(torch.ones(0, 9)).shape == (0, 5)
     conv = converted(nn.Conv2d(2, 5, 3), torch.ones(2, 4, 4))
     assert conv(torch.ones(0, 2, 6, 6)).shape == (0, 5, 4, 4)
 
 
-@pytest.mark.parametrize("size", [1, 3])
-@pytest.mark.parametrize("of_weight", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.parametrize("of_input", [torch.contiguous_format, torch.channels_last])
-def test_the_output_has_torchs_memory_format(size, of_weight, of_input):
-    dense = nn.Conv2d(4, 6, size).to(memory_format=of_weight)
-    x = torch.randn(2, 4, 5, 5).to(memory_format=of_input)
-    assert converted(dense, x)(x).stride() == dense(x).stride()
+@given(st.permutations(range(4)), st.tuples(*[st.sampled_from([1, 3])] * 4), st.data())
+@settings(max_examples=60)
+def test_the_output_has_torchs_memory_format(order, shape, data):
+    layout = data.draw(st.sampled_from([torch.contiguous_format, torch.channels_last]))
+    dense = nn.Conv2d(shape[1], 6, data.draw(st.sampled_from([1, 3])), padding=1)
+    sparse = converted(dense.to(memory_format=layout), torch.randn(shape), density=0.9)
+    x = torch.empty_permuted(shape, order).normal_()
+    for one in (x, x[0], x[0].permute(1, 2, 0).contiguous().permute(2, 0, 1)[None]):
+        assert sparse(one).is_contiguous() == dense(one).is_contiguous()
+        assert_same_outputs(sparse, dense, one)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("stride", 1), ("padding", [0, 2]), ("dilation", (2,))]
+)
+def test_settings_may_change_before_or_after_the_conversion(name, value):
+    dense, x = nn.Conv2d(4, 6, 3, 2), torch.randn(2, 4, 9, 9)
+    before = converted(dense, x)
+    before(x)
+    for layer in (dense, before):
+        setattr(layer, name, value)
+    for sparse in (before, wf.to_sparse(dense, x, min_sparsity=0)):
+        assert isinstance(sparse, SparseLayer)
+        assert_same_outputs(sparse, dense, x)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda layer: layer.bias.data[3:4].fill_(-1e4),
+        lambda layer: layer.values.data.mul_(2),
+        lambda layer: layer.values.detach().numpy().fill(1),
+        lambda layer: setattr(layer.values, "data", layer.values.repeat(2)[::2]),
+        lambda layer: setattr(layer, "bias", None),
+        lambda layer: layer.columns[:1].zero_(),
+    ],
+)
+def test_every_call_sees_an_edit(edit):
+    x = torch.randn(40, 30)
+    sparse = converted(nn.Linear(30, 20), x)
+    before = sparse(x), sparse(x[0])
+    edit(sparse)
+    assert not torch.equal(sparse(x), before[0])
+    for one in (x, x[0]):
+        assert_same_outputs(sparse, wf.to_dense(sparse), one)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda weight: weight.zero_(),
+        lambda weight: weight.data.mul_(2),
+        lambda weight: weight.detach().T[0].zero_(),
+        lambda weight: weight.chunk(2)[0].zero_(),
+        lambda weight: weight.detach().numpy().fill(0),
+        lambda weight: torch.zeros(5, 5, out=weight),
+        nn.init.uniform_,
+    ],
+)
+def test_an_edit_of_the_dense_weight_is_refused_as_it_would_be_lost(edit):
+    sparse = converted(nn.Linear(5, 5), torch.ones(5))
+    with pytest.raises((RuntimeError, ValueError), match=r"to_dense|read-only"):
+        edit(sparse.weight)
+
+
+def tangent(layer, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(layer(forward_ad.make_dual(x, x))).tangent
+
+
+def second_derivative(layer, x):
+    x = x.clone().requires_grad_()
+    (slope,) = torch.autograd.grad(layer(x).square().sum(), x, create_graph=True)
+    return torch.autograd.grad(slope.square().sum(), x)
+
+
+def faked(layer, x):
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        return list(layer(x).shape)
+
+
+def under_autocast(layer, x):
+    with torch.autocast("cpu"):
+        return layer(x), layer(x.bfloat16())
+
+
+@pytest.mark.parametrize("make", [lambda: nn.Linear(6, 5), lambda: nn.Conv2d(4, 6, 3, 2, groups=2)])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda layer, x: torch.func.functionalize(layer)(x[1:]),
+        lambda layer, x: torch.func.vmap(layer)(x),
+        lambda layer, x: torch.func.grad(lambda x: layer(x).square().sum())(x),
+        lambda layer, x: torch.autograd.functional.jacobian(layer, x[:1], vectorize=True),
+        lambda layer, x: layer(torch.complex(x, x).conj().imag),
+        lambda layer, x: layer(nn.Parameter(x)).relu_(),
+        lambda layer, x: layer.double()(x.double()),
+        lambda layer, x: torch.jit.trace(layer, x)(x[:1]),
+        *(tangent, second_derivative, faked, under_autocast),
+    ],
+)
+def test_whatever_torchs_layer_takes(make, use):
+    dense, x = make(), torch.randn(3, 4, 6, 6)
+    sparse = converted(dense, x, density=0.5)
+    tolerance = 0.05 if use is under_autocast else 1e-4
+    torch.testing.assert_close(use(sparse, x), use(dense, x), atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_sparse_and_nested_inputs():
+    dense, x = nn.Linear(6, 5), torch.randn(3, 6)
+    sparse = converted(dense, x)
+    assert_same_outputs(sparse, dense, x.to_sparse())
+    for layout in (torch.strided, torch.jagged):
+        nested = torch.nested.nested_tensor([x, x[:1]], layout=layout)
+        torch.testing.assert_close(sparse(nested).unbind(), dense(nested).unbind())
+
+
+@pytest.mark.parametrize("channels", [2048, 8192])
+def test_a_depthwise_layer_takes_memory_in_proportion_to_its_size(channels):
+    dense, x = nn.Conv2d(channels, channels, 3, groups=channels), torch.randn(1, channels, 3, 3)
+    check(nn.Conv2d(2, 2, 3), (1, 2, 3, 3), 0.5)  # This compiles the kernels.
+    sparse = converted(dense, x, density=0.5)
+    tracemalloc.start()  # It sees NumPy's arrays, in which the schedules are made.
+    sparse(x.requires_grad_()).sum().backward()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 50 * dense.weight.nbytes
+    assert_same_outputs(sparse, dense, x)
 
 
 @needs_kernels
 def test_a_nan_stays_in_its_own_sample_and_threads_change_no_bit():
     x = torch.randn(5, 8, 7, 7)
     sparse = converted(nn.Conv2d(8, 300, 3, padding=1), x)
-    alone = sparse(x)
+    alone = sparse.requires_grad_(False)(x)
     torch.set_num_threads(2)
     with ThreadPoolExecutor(3) as pool:
         assert all(torch.equal(y, alone) for y in pool.map(sparse, [x] * 6))

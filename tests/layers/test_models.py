@@ -1,6 +1,9 @@
 """`to_sparse` on whole models. No test here depends on a time."""
 
 import copy
+import subprocess
+import sys
+from types import MethodType
 
 import pytest
 import torch
@@ -13,8 +16,8 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import wolfling as wf
+from wolfling import jit
 from wolfling.layers import convert
-from wolfling.layers.layers import FoldedNorm
 
 
 @zoo.every_model
@@ -26,10 +29,22 @@ def test_the_copy_computes_the_same_on_other_batches_and_the_model_is_unchanged(
     torch.testing.assert_close(model.eval().state_dict(), before, atol=0, rtol=0)
     kinds = {type(layer).__name__ for layer in fast.modules()}
     assert not kinds & {"Linear", "Conv1D", "Conv2d", "MultiheadAttention"}
-    assert name == "concatenations" or "BatchNorm2d" not in kinds
     one = {k: v[:1] for k, v in example.items()} if isinstance(example, dict) else example[:1]
     for inputs in (example, one):
         assert_same_outputs(fast, model, inputs)
+    dense = wf.to_dense(fast)
+    assert repr(dense) == repr(model)
+    assert list(dense.state_dict()) == list(before)
+    assert len(list(dense.parameters())) == len(list(model.parameters()))
+    torch.testing.assert_close(dense.state_dict(), before, atol=0, rtol=0, check_stride=False)
+
+
+@zoo.every_unusual_model
+def test_other_methods_paths_and_streams_give_the_originals_outputs(name):
+    model, example = zoo.build(name)
+    fast = converted(model, example, density=0.5)
+    assert sparse_names(fast)
+    zoo.assert_alike(fast, model, zoo.other_uses(name))
 
 
 def test_images_may_have_any_size():
@@ -42,7 +57,6 @@ def test_images_may_have_any_size():
 def test_the_copy_holds_only_nonzeros():
     fast = converted(nn.Sequential(nn.Linear(400, 400)), torch.ones(400), density=0.05)
     assert sum(tensor.nbytes for tensor in fast.state_dict().values()) < 0.09 * 4 * 400**2
-    assert vars(fast[0])["_original"].weight.is_meta
 
 
 def mlp():
@@ -75,7 +89,7 @@ def test_a_transformer_that_loses_more_than_it_gains_stays_dense(monkeypatch):
 
     def only_layers_gain(new, old):
         new(), old()
-        return new.func is convert._replay
+        return new.func is not convert.outputs_of
 
     monkeypatch.setattr(convert, "_is_faster", only_layers_gain)
     with pytest.warns(UserWarning, match="left every layer dense"):
@@ -92,92 +106,80 @@ def test_a_layer_must_gain_a_tenth(monkeypatch, new, is_faster):
     assert convert._is_faster(lambda: ticks.append(new), lambda: ticks.append(10)) == is_faster
 
 
-class Wired(nn.Module):
-    """A convolution and a norm, which `wiring` connects."""
-
-    def __init__(self, wiring):
-        super().__init__()
-        self.conv, self.norm = nn.Conv1d(5, 5, 3, padding=1, bias=False), nn.BatchNorm1d(5)
-        self.linear, self.listed, self.wiring = nn.Linear(5, 5), [self.norm], wiring
-        for tensor in (*self.norm.parameters(), self.norm.running_mean, self.norm.running_var):
-            tensor.data.uniform_(0.5, 2)
-
-    def forward(self, x):
-        return self.wiring(self, x)
+def with_code(code, count=2, **options):
+    return zoo.Applied(code, *(nn.Linear(5, 5, **options) for _ in range(count)))
 
 
 @pytest.mark.parametrize(
-    ("wiring", "is_folded"),
+    ("code", "sparse"),
     [
-        (lambda m, x: m.norm(m.conv(m.norm(m.conv(x)))), True),
-        (lambda m, x: m.listed[0](m.conv(x)), True),
-        (lambda m, x: m.norm(m.linear(x[0])), True),
-        (lambda m, x: m.norm(m.linear(x)), False),  # It scales another dimension.
-        (lambda m, x: m.norm(y := m.conv(x)) + y, False),
-        (lambda m, x: {"normed": m.norm(y := m.conv(x)), "raw": y}, False),
-        (lambda m, x: m.norm(m.conv(x).relu_()), False),
-        (lambda m, x: m.norm(m.conv(x)) if len(x) > 1 else m.conv(x), False),
-        (lambda m, x: m.norm(m.conv(x)) if x.shape[-1] < 99 else m.conv(x), False),
-        (lambda m, x: m.norm(m.conv(x)) if x.max() < 99 else m.conv(x), False),
-        (lambda m, x: m.norm(y := m.conv(x)).view(y.size(0), y.shape[1], -1), True),
-        (lambda m, x: m.norm(m.conv(x)) + m.norm(x), False),
-        (lambda m, x: m.norm(m.conv(x)) + m.conv(x), False),
-        (lambda m, x: m.norm(m.conv(x)) + m.conv.forward(x), False),
-        (lambda m, x: m.norm(m.conv(x)) * m.conv.weight.sum(), False),
-        (lambda m, x: m.norm(m.conv(x)) * m.norm.running_var, False),
+        (lambda x, a, b: b(a(x) if isinstance(a, nn.Linear) else x), ["layers.1"]),
+        (lambda x, a, b: {nn.Linear: b}[type(b)](a(x)), ["layers.0"]),
+        (lambda x, a, b: b(a(x) @ a.weight), ["layers.1"]),
+        (lambda x, a, b: b(a(x) + (a.bias is None)), ["layers.0", "layers.1"]),
     ],
 )
-def test_a_norm_is_folded_only_where_that_changes_nothing(wiring, is_folded):
-    model, x = Wired(wiring), torch.randn(5, 5, 5)
+def test_a_layer_that_would_change_the_outputs_stays_dense(code, sparse):
+    model, x = with_code(code, bias=False), torch.randn(3, 5)
     fast = converted(model, x, density=0.5)
-    assert isinstance(fast.norm, FoldedNorm) == is_folded
+    assert sparse_names(fast) == sparse
     assert_same_outputs(fast, model, x)
 
 
-@pytest.mark.parametrize("skips", [lambda raw: raw, lambda raw: raw is not None])
-def test_an_argument_that_the_example_lacks_may_skip_a_norm(skips):
-    class Optional(Wired):
-        def forward(self, x, raw=None):
-            return self.conv(x) if skips(raw) else self.norm(self.conv(x))
-
-    model, x = Optional(None), torch.randn(5, 5, 5)
-    assert_same_outputs(converted(model, x, density=0.5), model, {"x": x, "raw": True})
+def test_a_warning_tells_when_every_layer_would():
+    with pytest.warns(UserWarning, match="gave other outputs"):
+        converted(with_code(lambda x, a: a(x) * isinstance(a, nn.Linear), 1), torch.ones(5))
 
 
-def padded_to_even(x):
-    return nn.functional.pad(x, (0, int(x.shape[-1]) % 2))
+def test_code_may_ask_about_a_weight_and_read_it_on_another_path():
+    def code(x, layer):
+        y = layer(x.to(layer.weight.dtype)).view(-1, layer.out_features)
+        return y if len(x) > 1 else y @ layer.weight.T
 
-
-def test_a_helper_function_may_read_sizes_before_a_norm_that_is_folded():
-    class Padding(Wired):
-        def forward(self, x):
-            return self.norm(self.conv(padded_to_even(x)))
-
-    model, x = Padding(None), torch.randn(5, 5, 5)
-    fast = converted(model, x, density=0.5)
-    assert isinstance(fast.norm, FoldedNorm)
-    assert_same_outputs(fast, model, x[..., :4])
-
-
-def test_a_norm_is_folded_across_wrappers():
-    pair, x = Wired(None), torch.randn(5, 5, 5)
-    model = nn.Sequential(nn.Sequential(pair.conv), nn.Identity(), nn.Sequential(pair.norm))
-    fast = converted(model, x, density=0.5)
-    assert isinstance(fast[2][0], FoldedNorm)
-    assert_same_outputs(fast, model, x)
-
-
-def test_code_may_ask_about_a_weight_and_read_it_but_not_edit_it():
-    def wiring(m, x):
-        y = m.linear(x.to(m.linear.weight.dtype)).view(-1, m.linear.out_features)
-        return y if len(x) > 1 else y @ m.linear.weight
-
-    model = Wired(wiring)
+    model = with_code(code, 1)
     fast = converted(model, torch.randn(3, 5))
-    assert sparse_names(fast) == ["linear"]
+    assert sparse_names(fast) == ["layers.0"]
     assert_same_outputs(fast, model, torch.randn(1, 5))
-    with pytest.raises(RuntimeError, match="Edit the original"):
-        fast.linear.weight.zero_()
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@pytest.mark.parametrize("norm", [None, nn.LayerNorm(8)])
+def test_an_encoder_gives_its_padded_positions_what_torchs_would(norm):
+    layer = nn.TransformerEncoderLayer(8, 2, 12, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 2, norm), torch.randn(2, 5, 8)
+    fast = converted(model, x, density=0.5)
+    assert len(sparse_names(fast)) == 12
+    at_the_end = torch.arange(5) >= torch.tensor([[5], [2]])
+    for padding in (at_the_end, at_the_end.flip(1)):
+        for gradients in (False, True):
+            with torch.set_grad_enabled(gradients):
+                expected = model(x, src_key_padding_mask=padding)
+                for version in (fast, wf.to_dense(fast)):
+                    found = version(x, src_key_padding_mask=padding)
+                    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("masked", [[2], [0, 2]])
+def test_a_mask_on_a_tied_head_leaves_the_table_alone(masked):
+    model, x = nn.Sequential(nn.Embedding(20, 8), nn.Tanh(), nn.Linear(8, 20)), torch.arange(20)
+    model[2].weight = model[0].weight
+    for index in masked:
+        prune.l1_unstructured(model[index], "weight", 0.8)
+    fast = wf.to_sparse(model, x, min_sparsity=0.5)
+    assert sparse_names(fast) == list(map(str, masked))
+    assert len(list(fast.parameters())) == 4 - len(masked)
+    assert_same_outputs(fast, model, x)
+
+
+@pytest.mark.parametrize("min_sparsity", [0, None])
+def test_a_forward_may_have_autocast_on_it(monkeypatch, min_sparsity):
+    """accelerate wraps it so, for `Trainer(bf16=True)`."""
+    monkeypatch.setattr(convert, "_is_faster", lambda new, old: new() is old())
+    model, x = mlp(), torch.randn(4, 30)
+    model.forward = MethodType(torch.autocast("cpu")(nn.Sequential.forward), model)
+    fast = wf.to_sparse(model, x, min_sparsity=min_sparsity)
+    assert len(sparse_names(fast)) == (3 if min_sparsity == 0 or jit.available() else 0)
+    torch.testing.assert_close(fast(x), model(x), atol=0.03, rtol=0.03)
 
 
 def test_hooks_still_run_and_subclasses_stay_as_they_are():
@@ -229,6 +231,14 @@ def test_attention_takes_all_of_torchs_options(data):
     fast = converted(dense, tuple(inputs), density=0.5)
     assert len(sparse_names(fast)) == 4
     torch.testing.assert_close(fast(*inputs, **options), dense(*inputs, **options))
+    torch.testing.assert_close(wf.to_dense(fast).state_dict(), dense.state_dict())
+
+
+def test_attention_takes_an_empty_batch_with_masks():
+    dense, x = nn.MultiheadAttention(6, 2), torch.randn(4, 3, 6)
+    fast, empty = converted(dense, (x, x, x), density=0.5), x[:, :0]
+    masks = {"key_padding_mask": torch.zeros(0, 4), "attn_mask": torch.zeros(0, 4, 4)}
+    assert fast(empty, empty, empty, **masks)[0].shape == (4, 0, 6)
 
 
 _FIRST = torch.tensor([0])
@@ -247,15 +257,6 @@ def test_torchs_transformer_with_padding_and_a_causal_mask():
     assert_same_outputs(converted(model, example), model, example)
 
 
-def test_training_is_refused():
-    fast = converted(mlp(), x := torch.randn(4, 30))
-    with pytest.raises(RuntimeError, match="for inference"):
-        fast(x.clone().requires_grad_()).sum().backward()
-    with pytest.raises(RuntimeError, match="for inference"):
-        fast.train()(x)
-    assert not fast.eval()(x).requires_grad
-
-
 def test_other_types_and_devices_are_refused():
     x = torch.randn(4, 30)
     with pytest.raises(TypeError, match=r"0\.weight is torch\.bfloat16"):
@@ -264,8 +265,6 @@ def test_other_types_and_devices_are_refused():
         wf.to_sparse(mlp().to("meta"), x)
     with pytest.raises(ValueError, match="min_sparsity"):
         wf.to_sparse(mlp(), x, min_sparsity=90)
-    with pytest.raises(ValueError, match=r"vector of torch\.float32 on the CPU"):
-        converted(mlp(), x).double()(x.double())
 
 
 def test_inference_mode_and_edits_in_place():
@@ -273,6 +272,19 @@ def test_inference_mode_and_edits_in_place():
     with torch.inference_mode():
         fast = wf.to_sparse(model, x, min_sparsity=0)
         assert_same_outputs(copy.deepcopy(fast), model, x)
-    fast[1].values.mul_(2)
+    fast[1].values.data.mul_(2)
     model[1].weight.data.mul_(2)
     assert_same_outputs(fast, model, x)
+
+
+def test_converting_running_and_differentiating_do_not_import_torchs_compiler():
+    script = """
+import sys, torch, wolfling as wf
+model = torch.nn.Sequential(torch.nn.Conv1d(4, 4, 1), torch.nn.Linear(9, 9))
+model[0].weight.data[1:] = model[1].weight.data[1:] = 0
+x = torch.ones(2, 4, 9, requires_grad=True)
+wf.to_sparse(model, x)
+wf.to_sparse(model, x, min_sparsity=0.8).train()(x).sum().backward()
+sys.exit("torch._dynamo" in sys.modules)
+"""
+    subprocess.run([sys.executable, "-W", "ignore", "-c", script], check=True)

@@ -1,5 +1,7 @@
-"""Sparse layers for inference on the CPU, and the conversion of a model to them."""
+"""Layers that hold only their nonzeros, and the conversion of a model to them and back."""
 
+from wolfling.layers.base import SparseLayer
 from wolfling.layers.convert import to_sparse
+from wolfling.layers.sparse_copy import to_dense
 
-__all__ = ["to_sparse"]
+__all__ = ["SparseLayer", "to_dense", "to_sparse"]

@@ -1,49 +1,56 @@
-"""`to_sparse`, which decides layer by layer."""
+"""`to_sparse`, which finds the layers that gain, and checks the result."""
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Generic
 
 import torch
 from torch import nn
 
 from wolfling import jit
-from wolfling.compress.coverage import check_model
-from wolfling.layers.attention import SplitAttention
+from wolfling.layers import candidates
 from wolfling.layers.baking import bake_weights
-from wolfling.layers.folding import fold_norms
-from wolfling.layers.layers import ChannelsLastMaxPool
-from wolfling.layers.loading import match_layers
-from wolfling.layers.observation import Usage, observe
-from wolfling.layers.surgery import Surgery, is_attention, is_max_pool, sparse_class
+from wolfling.layers.candidates import Candidate
+from wolfling.layers.fused_paths import leave_fused_paths
+from wolfling.layers.sparse_copy import densify, equip
+from wolfling.model.comparing import difference, outputs_of, tolerance_for
 from wolfling.model.copies import Model, working_copy
 from wolfling.model.examples import Example, call, probing
+from wolfling.model.observing import Arguments, observe, watching_calls
+from wolfling.model.state import keeping_state
+from wolfling.model.tensors import check_model
 
-_WORTH_TIMING = 0.4  # With fewer zeros, the nonzeros and their indices outweigh the dense weight.
 _MARGIN = 0.9  # A layer must save a tenth of its time, so that noise does not decide.
-_ALL_DENSE = (
+_NONE_FASTER = (
     "to_sparse left every layer dense, as none runs faster without its zeros on this example. "
     "Sparse kernels need most of a layer's weights to be zero: prune the model first, or further."
+)
+_NONE_SAME = (
+    "to_sparse left every layer dense, as the model gave other outputs with any of them sparse. "
+    "Its forward may test the classes of its layers, or draw random numbers outside torch."
 )
 
 
 def to_sparse(model: Model, example: Example, *, min_sparsity: float | None = None) -> Model:
-    """Return a copy of a pruned model that skips its zeros, for inference on the CPU.
+    """Return a copy of a pruned model that skips its zeros, to run or to train on the CPU.
 
     `nn.Linear`, Hugging Face's `Conv1D`, the projections of `nn.MultiheadAttention`, `nn.Conv1d`
-    and `nn.Conv2d` become layers that hold only their nonzeros and run on generated kernels.
-    BatchNorm is folded into the layer before it. Each layer is timed on the example, and stays
-    dense unless the kernel is faster. The copy takes inputs of any size, and `print` shows which of
-    its layers are sparse.
+    and `nn.Conv2d` become layers that hold only their nonzeros and run on generated kernels. Each
+    is timed on the example, and stays dense unless the kernel is faster. So does a layer with which
+    the copy's outputs would differ. Large embeddings become sparse too, to save memory.
+
+    The copy takes inputs of any size, and `print` shows which of its layers are sparse. It comes in
+    evaluation mode. Any optimizer can train it, and its pruned weights then keep their zeros, in
+    the dense layers too. [`to_dense`][wolfling.to_dense] turns it back into ordinary layers.
 
     Args:
         model: A float32 model on the CPU. It is not changed.
         example: A typical input: a tensor, a tuple of arguments or a dict of keyword arguments.
-        min_sparsity: Convert exactly the layers with at least this share of zeros, and time
-            nothing. The result is then the same on every machine and in every run.
+        min_sparsity: Convert the layers with at least this share of zeros, and time nothing. The
+            result is then the same on every machine and in every run.
 
     Examples:
         >>> model = nn.Sequential(nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 10))
@@ -56,24 +63,21 @@ def to_sparse(model: Model, example: Example, *, min_sparsity: float | None = No
     """
     _check(model, min_sparsity)
     with torch.inference_mode(False):
-        copy = working_copy(model).eval()
-        with probing(copy):
-            bake_weights(copy)
-            run = partial(call, copy.requires_grad_(False), example)
-            usage = observe(copy, run)
-            fold_norms(usage)
-            if min_sparsity is not None:
-                surgery = _convert(usage, min_sparsity, timed=False)
-                surgery.leave_fused_paths(copy)
-                surgery.commit()
-            elif jit.available() and not _convert_where_faster(copy, usage, run):
-                warnings.warn(_ALL_DENSE, stacklevel=2)
-    copy.register_load_state_dict_pre_hook(match_layers)
+        conversion = _Conversion(model, example, min_sparsity)
+        wanted = conversion.choose()
+        chosen = conversion.keep_harmless(wanted)
+        if wanted and not chosen:
+            warnings.warn(_NONE_SAME, stacklevel=2)
+        copy = conversion.build(chosen)
+        leave_fused_paths(copy)
+        equip(copy)
     return copy
 
 
 def _check(model: nn.Module, min_sparsity: float | None) -> None:
     check_model(model)
+    if isinstance(model, torch.jit.ScriptModule):
+        raise TypeError("TorchScript's layers cannot be replaced. Pass the model before scripting.")
     if min_sparsity is not None and not 0 <= min_sparsity <= 1:
         raise ValueError(f"min_sparsity must be between 0 and 1, not {min_sparsity}.")
     for name, weight in model.named_parameters():
@@ -84,53 +88,99 @@ def _check(model: nn.Module, min_sparsity: float | None) -> None:
             )
 
 
-def _convert_where_faster(
-    model: nn.Module, usage: Mapping[nn.Module, Usage], run: Callable[[], object]
-) -> int:
-    """Return how many layers were replaced. If that cost a fused path, the whole must gain too."""
-    surgery = _convert(usage, _WORTH_TIMING, timed=True)
-    if surgery.leave_fused_paths(model) and not _is_faster(run, partial(_run_undone, surgery, run)):
-        surgery.undo()
-    return surgery.commit()
+class _Conversion(Generic[Model]):
+    """Every trial runs a new copy, as a run may leave its mark on a model's state."""
+
+    def __init__(self, model: Model, example: Example, min_sparsity: float | None) -> None:
+        self.model, self.example, self.is_timed = model, example, min_sparsity is None
+        self.level = candidates.WORTH_TRYING if min_sparsity is None else min_sparsity
+        self.autocast: dict[nn.Module, torch.dtype] = {}
+        """The layers that the model's own code runs under autocast, and to which type."""
+
+    def build(self, chosen: list[Candidate]) -> Model:
+        copy = working_copy(self.model).eval()
+        densify(copy)
+        bake_weights(copy)
+        candidates.apply(copy, chosen, self.level)
+        return copy
+
+    def choose(self) -> list[Candidate]:
+        """Return the layers that have enough zeros and, if they are timed, are faster for it."""
+        dense = self.build([])
+        replayed = {layer for layer in dense.modules() if candidates.may_change(layer)}
+        with probing(dense), keeping_state(dense), watching_calls(replayed, self._note_autocast):
+            run = partial(call, dense, self.example)
+            usage = observe(dense, run, keep_calls_of=replayed if self.is_timed else ())
+        self.tolerance = max(
+            [tolerance_for(dense), *(torch.finfo(t).eps ** 0.5 for t in self.autocast.values())]
+        )
+        pruned = list(candidates.pruned_layers(dense, usage, self.level))
+        if not self.is_timed:
+            return pruned
+        if not jit.available():
+            return []
+
+        tables = [c for c in pruned if all(candidates.is_table(dense.get_submodule(n)) for n in c)]
+        timed = [c for c in pruned if c not in tables] + candidates.pools(dense, usage)
+        sparse = self.build(timed)
+
+        def replay(model: nn.Module, names: Candidate) -> None:
+            for name in names:
+                original = dense.get_submodule(name)
+                dtype = self.autocast.get(original)
+                _replay(model.get_submodule(name), usage[original].calls, dtype)
+
+        with probing(dense):
+            faster = [
+                names
+                for names in timed
+                if _is_faster(partial(replay, sparse, names), partial(replay, dense, names))
+            ]
+        if not self._gains_in_all(faster, dense):
+            faster = []
+        if not any(names in pruned for names in faster):
+            warnings.warn(_NONE_FASTER, stacklevel=3)
+        return tables + faster
+
+    def _note_autocast(self, layer: nn.Module, _: Arguments) -> None:
+        if torch.is_autocast_enabled("cpu"):
+            self.autocast[layer] = torch.get_autocast_dtype("cpu")
+
+    def _gains_in_all(self, chosen: list[Candidate], dense: nn.Module) -> bool:
+        """If sparse layers cost a transformer its fused path, the whole model must gain too."""
+        if not any(isinstance(layer, nn.TransformerEncoderLayer) for layer in dense.modules()):
+            return True
+        sparse = self.build(chosen := self.keep_harmless(chosen))
+        if not leave_fused_paths(sparse):
+            return True
+        return _is_faster(*(partial(outputs_of, model, self.example) for model in (sparse, dense)))
+
+    def keep_harmless(self, wanted: list[Candidate]) -> list[Candidate]:
+        """Find by bisection the changes that, together, leave the example's outputs as they are."""
+        expected = outputs_of(working_copy(self.model).eval(), self.example)
+        accepted: list[Candidate] = []
+        pending = [wanted] if wanted else []
+        while pending:
+            trial = pending.pop()
+            leave_fused_paths(copy := self.build(accepted + trial))
+            try:
+                is_same = not difference(expected, outputs_of(copy, self.example), self.tolerance)
+            except Exception:  # A model's code may fail in any way on a layer of another class.
+                is_same = False
+            if is_same:
+                accepted += trial
+            elif half := len(trial) // 2:
+                pending += [trial[half:], trial[:half]]
+        return accepted
 
 
-def _convert(usage: Mapping[nn.Module, Usage], level: float, timed: bool) -> Surgery:
-    """Replace the layers that have `level` zeros and, if `timed`, are faster for it."""
-    surgery = Surgery()
-    for layer, used in usage.items():
-        if timed and is_max_pool(layer):
-            new: nn.Module | None = ChannelsLastMaxPool(layer)  # type: ignore[arg-type]
-        else:
-            new = None if used.exposed else _sparse_version(layer, level)
-        if not new:
-            continue
-        if not timed or _is_faster(partial(_replay, new, used), partial(_replay, layer, used)):
-            surgery.replace(layer, new)
-    return surgery
-
-
-def _sparse_version(layer: Any, level: float) -> nn.Module | None:
-    if is_attention(layer):
-        split = SplitAttention(layer)
-        versions = {name: _sparse_version(child, level) for name, child in split.named_children()}
-        for name, version in versions.items():
-            setattr(split, name, version or getattr(split, name))
-        return split if any(versions.values()) else None
-    if (kind := sparse_class(layer)) and layer.weight.numel():
-        zeros = layer.weight.numel() - int(layer.weight.count_nonzero())
-        return kind(layer) if zeros / layer.weight.numel() >= level else None
-    return None
-
-
-def _replay(layer: nn.Module, used: Usage) -> None:
-    for args, kwargs in used.calls:
+def _replay(layer: nn.Module, calls: list[Arguments], autocast: torch.dtype | None) -> None:
+    if autocast:
+        with torch.autocast("cpu", autocast):
+            _replay(layer, calls, None)
+        return
+    for args, kwargs in calls:
         layer.forward(*args, **kwargs)
-
-
-def _run_undone(surgery: Surgery, run: Callable[[], object]) -> None:
-    surgery.toggle()
-    run()
-    surgery.toggle()
 
 
 def _is_faster(new: Callable[[], object], old: Callable[[], object]) -> bool:

@@ -6,86 +6,61 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from wolfling.kernels.sparse.pattern import Pattern
 
-class Matrix(NamedTuple):
-    """One row for each output. A convolution's columns count its channels, and in each its taps.
 
-    Attributes:
-        values: The nonzeros, row after row.
-        columns: The column of each nonzero, which rises along each row.
-        row_starts: Where each row starts in `values`, and then the number of nonzeros.
-        bias: One number for each row.
-    """
+class SparseMatrix(NamedTuple):
+    """The nonzeros, row after row, and the indices of their `Pattern`."""
 
     values: Tensor
     columns: Tensor
     row_starts: Tensor
-    bias: Tensor
 
     @classmethod
-    def from_dense(cls, weight: Tensor, bias: Tensor | None, groups: int = 1) -> "Matrix":
-        """Take the nonzeros of a weight. Its groups become the blocks of a diagonal."""
-        flat = weight.detach().flatten(1)
-        height, width = flat.shape
-        rows, columns = flat.nonzero(as_tuple=True)
-        values = flat[rows, columns]
-        if groups > 1:
-            columns = columns + rows // (height // groups) * width
-        return cls(
-            values,
-            columns.to(torch.int16 if width * groups <= 2**15 else torch.int32),
-            torch.searchsorted(rows.contiguous(), torch.arange(height + 1), out_int32=True),
-            flat.new_zeros(height) if bias is None else bias.detach().clone(),
-        )
+    def from_dense(cls, rows: Tensor, groups: int = 1) -> "SparseMatrix":
+        """Take the nonzeros of a matrix. Its groups of rows become squares on a diagonal."""
+        height, width = rows.shape
+        row, column = rows.detach().nonzero(as_tuple=True)
+        values = rows.detach()[row, column]
+        column = column + row // (height // groups) * width
+        pattern = Pattern.from_entries(row.numpy(), column.numpy(), height, width * groups)
+        return cls(values, torch.from_numpy(pattern.columns), torch.from_numpy(pattern.row_starts))
 
     @classmethod
-    def from_state(cls, state: Mapping[str, Any], prefix: str) -> "Matrix | None":
-        """Copy a layer's tensors out of a `state_dict`, if they are all there."""
-        parts = [state.get(prefix + name) for name in cls._fields]
-        if not all(isinstance(part, Tensor) for part in parts):
+    def from_state(cls, state: Mapping[str, Any], prefix: str) -> "SparseMatrix | None":
+        """Return a layer's tensors in a `state_dict`, if it is sparse there."""
+        if prefix + "columns" not in state and prefix + "row_starts" not in state:
             return None
-        return cls._make(part.detach().clone() for part in parts)  # type: ignore[union-attr]
+        parts: list[Any] = [state.get(prefix + name) for name in cls._fields]
+        if not all(isinstance(part, Tensor) for part in parts):
+            raise ValueError(f"Its state lacks one of {', '.join(cls._fields)}.")
+        return cls._make(part.detach() for part in parts)
+
+    def indices(self, width: int) -> Tensor:
+        """Return each nonzero's index in the dense matrix, whose rows have `width` entries."""
+        rows = torch.repeat_interleave(self.row_starts.diff(), output_size=self.columns.shape[0])
+        return rows.long() * width + self.columns.long() % width
 
     def to_dense(self, width: int) -> Tensor:
-        dense = self.values.new_zeros(len(self.bias), width)
-        dense[self.rows(), self.columns.long()] = self.values
-        return dense
+        """Undo `from_dense`. Gradients flow back to the values."""
+        height = self.row_starts.shape[0] - 1
+        dense = self.values.new_zeros(height * width).scatter(0, self.indices(width), self.values)
+        return dense.view(height, width)
 
-    def rows(self) -> Tensor:
-        """Return the row of each nonzero."""
-        return torch.repeat_interleave(self.row_starts.diff().long(), output_size=len(self.values))
-
-    def check(self, height: int, width: int) -> None:
-        """Raise `ValueError` unless this is a valid matrix of that size. Kernels rely on it."""
-        for name, part in zip(self._fields, self, strict=True):
-            wanted = _DTYPES[name]
-            if part.dtype not in wanted or part.dim() != 1 or not part.is_cpu:
+    def checked_pattern(self, width: int) -> Pattern:
+        """Return a copy of the indices, or raise `ValueError` if they are not valid."""
+        for name, dtypes in _INDEX_TYPES.items():
+            part = getattr(self, name)
+            if part.dtype not in dtypes or part.dim() != 1:
                 raise ValueError(
-                    f"A sparse layer's {name} must be a vector of {wanted[0]} on the CPU, not "
-                    f"{part.dtype} of shape {tuple(part.shape)} on {part.device}. Convert the "
-                    "dense model for other types and devices."
+                    f"A sparse layer's {name} must be a vector of {dtypes[0]}, not {part.dtype} of "
+                    f"shape {tuple(part.shape)}."
                 )
-        if fault := self._fault(height, width):
-            raise ValueError(f"The nonzeros do not fit a {height} × {width} layer: {fault}.")
-
-    def _fault(self, height: int, width: int) -> str:
-        starts, columns = self.row_starts.long(), self.columns.long()
-        if len(self.bias) != height or len(starts) != height + 1:
-            return "the number of rows differs"
-        if len(self.values) != len(columns):
-            return "values and columns differ in length"
-        if starts[0] != 0 or starts[-1] != len(columns) or starts.diff().lt(0).any():
-            return "row_starts must rise from 0 to the number of values"
-        if columns.lt(0).any() or columns.ge(width).any():
-            return "a column is out of range"
-        if (self.rows() * width + columns).diff().le(0).any():
-            return "the columns of a row must rise"
-        return ""
+        if self.values.shape != self.columns.shape:
+            raise ValueError("A sparse layer's values and columns differ in length.")
+        pattern = Pattern(*(part.numpy(force=True).copy() for part in self[1:]), width)
+        pattern.check()
+        return pattern
 
 
-_DTYPES = {
-    "values": (torch.float32,),
-    "columns": (torch.int32, torch.int16),
-    "row_starts": (torch.int32,),
-    "bias": (torch.float32,),
-}
+_INDEX_TYPES = {"columns": (torch.int32, torch.int16), "row_starts": (torch.int32,)}

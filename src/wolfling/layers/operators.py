@@ -1,70 +1,161 @@
-"""The kernels as torch operators, for `torch.compile`, `torch.export`, tracing and autograd."""
+"""The kernels as torch operators, for `torch.compile`, `torch.export` and tracing.
 
-from typing import Any, NoReturn
+They are defined by schema, as `torch.library.custom_op` imports torch's compiler on its first call.
+Where the kernels cannot run, each computes the same with dense operations.
+"""
 
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from wolfling import _compat
-from wolfling.layers.matrix import Matrix
-from wolfling.layers.product import Product
-from wolfling.layers.window import Window
+from wolfling import jit
+from wolfling._compat import layers as compat
+from wolfling.kernels.sparse.product import Product, empty_images
+from wolfling.kernels.sparse.window import Window
+from wolfling.layers.dense_product import DenseProduct
+from wolfling.layers.matrix import SparseMatrix
+
+_MATRIX = "Tensor values, Tensor columns, Tensor row_starts"
 
 _products = WeakIdKeyDictionary()
 
 
-def product_of(matrix: Matrix, channels: int, window: Window) -> Product:
-    """Return the one `Product` for these tensors, which lasts until they change or are freed."""
-    key = (channels, window, _compat.stamp(*matrix[:2]), _compat.stamp(*matrix[2:]))
-    known, product = _products.get(matrix.values, (None, None))
-    if known != key:
-        product = Product(Matrix._make(part.detach() for part in matrix), channels, window)
-        _products[matrix.values] = key, product
+def product_of(matrix: SparseMatrix, channels: int, window: Window) -> Product:
+    """Return the one `Product` for these indices, which lasts until they change or are freed."""
+    stamp = (channels, window, compat.stamp(matrix.columns, matrix.row_starts))
+    known, _, product = _products.get(matrix.columns, (None, None, None))
+    if stamp != known:
+        # DistributedDataParallel writes the same indices again at every step.
+        if not (product and known[:2] == stamp[:2] and _has_indices(product, matrix)):
+            product = Product(matrix.checked_pattern(channels * window.taps), window)
+        # Holding row_starts keeps another tensor from taking its address.
+        _products[matrix.columns] = stamp, matrix.row_starts, product
     return product
 
 
-def refuse_training(*_: Any) -> NoReturn:
-    raise RuntimeError(
-        "The copy that to_sparse returns is for inference: keep it in eval() mode, and do not "
-        "differentiate through it. Train the original model, then convert it again."
-    )
+def _has_indices(product: Product, matrix: SparseMatrix) -> bool:
+    return all(map(np.array_equal, product.pattern[:2], (part.numpy() for part in matrix[1:])))
 
 
-@torch.library.custom_op("wolfling::sparse_linear", mutates_args=())
-def sparse_linear(
-    x: Tensor, values: Tensor, columns: Tensor, row_starts: Tensor, bias: Tensor, features: int
-) -> Tensor:
-    """`torch.nn.functional.linear` with a weight in compressed sparse rows."""
-    return product_of(Matrix(values, columns, row_starts, bias), features, Window()).linear(x)
+def check_input(x: Tensor) -> None:
+    if x.dtype != torch.float32 or not x.is_cpu:
+        raise TypeError(
+            f"This sparse layer takes float32 on the CPU, not {x.dtype} on {x.device}. Convert the "
+            "input."
+        )
 
 
-@torch.library.custom_op("wolfling::sparse_conv2d", mutates_args=())
-def sparse_conv2d(
+def _product(
+    matrix: SparseMatrix, channels: int, window: Window, *tensors: Tensor | None
+) -> Product | DenseProduct:
+    given = [tensor for tensor in (matrix.values, *tensors) if tensor is not None]
+    for tensor in given:
+        check_input(tensor)
+    if jit.available() and all(tensor.numel() for tensor in given) and window.is_supported:
+        return product_of(matrix, channels, window)
+    return DenseProduct(matrix, channels, window)
+
+
+def _linear(
     x: Tensor,
     values: Tensor,
     columns: Tensor,
     row_starts: Tensor,
-    bias: Tensor,
+    bias: Tensor | None,
+    features: int,
+) -> Tensor:
+    """`torch.nn.functional.linear` with a weight in compressed sparse rows."""
+    matrix = SparseMatrix(values, columns, row_starts)
+    return _product(matrix, features, Window(), x, bias).linear(x, values, bias)
+
+
+def _fake_linear(x: Tensor, values: Tensor, columns: Tensor, row_starts: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(*x.shape[:-1], row_starts.shape[0] - 1)
+
+
+def _conv2d(
+    x: Tensor,
+    values: Tensor,
+    columns: Tensor,
+    row_starts: Tensor,
+    bias: Tensor | None,
     channels: int,
     window: list[int],
     channels_last: bool,
 ) -> Tensor:
     """A convolution of a batch of images. `window` lists the pairs of a `Window`."""
-    matrix = Matrix(values, columns, row_starts, bias)
-    return product_of(matrix, channels, Window.from_list(window)).convolve(x, channels_last)
+    matrix = SparseMatrix(values, columns, row_starts)
+    product = _product(matrix, channels, Window.from_list(window), x, bias)
+    return product.convolve(x, values, bias, channels_last)
 
 
-@sparse_linear.register_fake
-def _(x: Tensor, values: Tensor, columns: Tensor, starts: Tensor, bias: Tensor, _: int) -> Tensor:
-    return x.new_empty(*x.shape[:-1], bias.shape[0])
+def _fake_conv2d(x: Tensor, *arguments: Any) -> Tensor:
+    _, _, row_starts, _, _, window, channels_last = arguments
+    size = Window.from_list(window).output_size(x.shape[2:])
+    return empty_images((x.shape[0], row_starts.shape[0] - 1, *size), channels_last, x.device)
 
 
-@sparse_conv2d.register_fake
-def _(x: Tensor, *arguments: Any) -> Tensor:
-    *_, bias, _, window, channels_last = arguments
-    return Window.from_list(window).empty_output(x, bias.shape[0], channels_last, x.device)
+def _input_gradient(
+    dy: Tensor,
+    values: Tensor,
+    columns: Tensor,
+    row_starts: Tensor,
+    shape: Sequence[int],
+    window: list[int],
+    channels_last: bool,
+) -> Tensor:
+    """The gradient of a convolution's input, which has that `shape`."""
+    matrix = SparseMatrix(values, columns, row_starts)
+    product = _product(matrix, shape[1], Window.from_list(window), dy)
+    return product.input_gradient(dy, values, (shape[2], shape[3]), channels_last)
 
 
-sparse_linear.register_autograd(refuse_training)
-sparse_conv2d.register_autograd(refuse_training)
+def _fake_input_gradient(dy: Tensor, *arguments: Any) -> Tensor:
+    *_, shape, _, channels_last = arguments
+    return empty_images(shape, channels_last, dy.device)
+
+
+def _values_gradient(
+    dy: Tensor, values: Tensor, columns: Tensor, row_starts: Tensor, x: Tensor, window: list[int]
+) -> Tensor:
+    """The gradient of a convolution's values."""
+    matrix = SparseMatrix(values, columns, row_starts)
+    return _product(matrix, x.shape[1], Window.from_list(window), x, dy).values_gradient(x, dy)
+
+
+def _fake_values_gradient(dy: Tensor, values: Tensor, *_: Any) -> Tensor:
+    return values.new_empty(values.shape)
+
+
+def _define(name: str, arguments: str, real: Any, fake: Any) -> Any:
+    torch.library.define(f"wolfling::{name}", f"({arguments}) -> Tensor")
+    torch.library.impl(f"wolfling::{name}", "default", real)
+    torch.library.register_fake(f"wolfling::{name}", fake)
+    return getattr(torch.ops.wolfling, name).default
+
+
+sparse_linear = _define(
+    "sparse_linear", f"Tensor x, {_MATRIX}, Tensor? bias, SymInt features", _linear, _fake_linear
+)
+sparse_conv2d = _define(
+    "sparse_conv2d",
+    f"Tensor x, {_MATRIX}, Tensor? bias, SymInt channels, SymInt[] window, bool channels_last",
+    _conv2d,
+    _fake_conv2d,
+)
+input_gradient = _define(
+    "sparse_input_gradient",
+    f"Tensor dy, {_MATRIX}, SymInt[] shape, SymInt[] window, bool channels_last",
+    _input_gradient,
+    _fake_input_gradient,
+)
+values_gradient = _define(
+    "sparse_values_gradient",
+    f"Tensor dy, {_MATRIX}, Tensor x, SymInt[] window",
+    _values_gradient,
+    _fake_values_gradient,
+)

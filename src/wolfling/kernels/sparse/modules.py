@@ -92,7 +92,7 @@ def _each_panel(f: Function, job: TileJob[Value], worker: Value) -> Iterator[Pan
 
 
 class Cell(NamedTuple):
-    """The pointers that `each_bundle` takes, the cell's chunk, and whether it is that one's first."""
+    """The pointers that `each_bundle` takes, the cell's chunk, and if it is that one's first."""
 
     pointers: tuple[Value, Value, Value]
     chunk: Value

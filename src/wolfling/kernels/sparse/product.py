@@ -55,7 +55,8 @@ class Product:
         if (launch := self._launches.get(key)) is None:
             self._check_channels(x, x.shape[-1:])
             if x.dim() > 4:
-                return self.linear(x.flatten(0, -2), values, bias).unflatten(0, x.shape[:-1])
+                y = self.linear(x.flatten(0, -2), values, bias)
+                return y.resize_(*x.shape[:-1], self.outputs)  # A view could not be edited later.
             y = torch.empty(*x.shape[:-1], self.outputs, device="meta")
             if self._is_one_row(x):
                 launch = self._remember(key, "row", self._row_job(), y)
@@ -71,7 +72,7 @@ class Product:
         channels_last: bool,
         size: tuple[int, int] | None = None,
     ) -> Tensor:
-        """Convolve a batch of images. The output has the `size` that the window gives by default."""
+        """Convolve a batch of images. By default the window decides the output's `size`."""
         key = (x.shape, x.stride(), threads.count(), channels_last, size)
         if (launch := self._launches.get(key)) is None:
             self._check_channels(x, x.shape[1:2] if x.dim() == 4 else ())

@@ -89,7 +89,7 @@ class Tiling:
         return _ceil(self.outputs, self.chunk)
 
     def offsets(self) -> np.ndarray:
-        """Return where each column of a slab finds its first vector. A tile of zeros comes first."""
+        """Return where each column of a slab finds its first vector, after a tile of zeros."""
         (height, width), packing = self.window.size, self.packing
         channel, y, x = np.indices((packing.channels, height, width)).reshape(3, -1)
         line, y = np.divmod(y, self.window.stride[0] if self.is_banded else height)

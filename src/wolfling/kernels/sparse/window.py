@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -45,6 +46,7 @@ class Window(NamedTuple):
         return self.before[1], self.after[1], self.before[0], self.after[0]
 
     @property
+    @lru_cache(1024)  # noqa: B019
     def is_supported(self) -> bool:
         """Whether this is a convolution that the kernels can run, forwards and backwards."""
         if min(self.size + self.stride + self.dilation) < 1 or min(self.before + self.after) < 0:

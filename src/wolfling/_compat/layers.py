@@ -1,0 +1,56 @@
+"""The private names of torch's that the sparse layers use."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+
+def _dispatch_keys(x: Tensor) -> int:
+    return torch._C._dispatch_keys(x).raw_repr()
+
+
+def _ordinary_keys(inference: bool) -> int:
+    with torch.inference_mode(inference):
+        return _dispatch_keys(torch.empty(1, device="cpu"))
+
+
+_ORDINARY = _ordinary_keys(False), _ordinary_keys(True)
+
+
+def is_in_memory(x: Tensor) -> bool:
+    """Tell whether a tensor's numbers lie at its address, on the CPU, as its strides say."""
+    return torch._C._dispatch_keys(x).raw_repr() in _ORDINARY
+
+
+def is_transforming() -> bool:
+    """Tell whether a transform of `torch.func`, or forward differentiation, is under way."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_watched() -> bool:
+    """Tell whether a tracer or a dispatch mode, such as that of fake tensors, sees operations."""
+    return bool(torch._C._len_torch_dispatch_stack()) or torch._C._is_tracing()
+
+
+def sparse_tensors(layer: nn.Module) -> tuple[Any, Any, Any, Any]:
+    """Return `values`, `columns`, `row_starts` and `bias`. As attributes, they are slow."""
+    parameters, buffers = layer._parameters, layer._buffers
+    try:
+        return parameters["values"], buffers["columns"], buffers["row_starts"], parameters["bias"]
+    except KeyError:  # A hook or a parametrization computes one of them.
+        return layer.values, layer.columns, layer.row_starts, layer.bias
+
+
+def stamp(first: Tensor, second: Tensor) -> tuple[int, ...]:
+    """Return numbers that change when either tensor is moved or edited in place."""
+    try:
+        return first.data_ptr(), second.data_ptr(), first._version, second._version
+    except RuntimeError:  # Tensors made in inference mode count no edits.
+        return first.data_ptr(), second.data_ptr()
+
+
+def edge_padding(convolution: Any) -> list[int]:
+    """Return what a convolution gives `functional.pad` when its padding is not zeros."""
+    return convolution._reversed_padding_repeated_twice

@@ -1,0 +1,224 @@
+"""What the sparse layers share: their tensors, their saved state, and the ways to multiply."""
+
+import math
+from collections.abc import MutableMapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+from torch.overrides import has_torch_function_variadic
+
+from wolfling import jit
+from wolfling._compat import layers as compat
+from wolfling.kernels.sparse.product import Product
+from wolfling.kernels.sparse.window import Window
+from wolfling.layers import operators
+from wolfling.layers.gradients import Direct
+from wolfling.layers.lazy import LazyWeight
+from wolfling.layers.matrix import SparseMatrix
+
+
+class SparseLayer(nn.Module):
+    """A layer of torch's whose `weight` has given way to compressed sparse rows.
+
+    It is never built: `forms.make_sparse` changes the class of the dense layer, which keeps its
+    bias, its hooks and its other attributes.
+
+    Attributes:
+        values: The nonzeros, which can be trained.
+        dense_shape: `weight_shape` as a buffer, so that a saved state cannot fit another layer.
+        is_transposed: Whether the dense weight has a column, not a row, for each output.
+        groups: A convolution's groups.
+    """
+
+    values: nn.Parameter
+    columns: Tensor
+    row_starts: Tensor
+    dense_shape: Tensor
+    dense_class: type[nn.Module]
+    weight_shape: torch.Size
+    is_transposed = False
+    groups = 1
+
+    @property
+    def matrix(self) -> SparseMatrix:
+        return SparseMatrix(self.values, self.columns, self.row_starts)
+
+    @property
+    def weight(self) -> Tensor:
+        """The dense weight, read-only. It costs nothing until its entries are read."""
+        return LazyWeight.of(self.values, self.weight_shape, self.dense_weight)
+
+    def dense_weight(self) -> Tensor:
+        rows = self.matrix.to_dense(self._size[1])
+        return rows.T if self.is_transposed else rows.view(self.weight_shape)
+
+    @property
+    def _size(self) -> tuple[int, int]:
+        """The rows of the dense weight, and the entries in each."""
+        first, rest = self.weight_shape[0], math.prod(self.weight_shape[1:])
+        return (rest, first) if self.is_transposed else (first, rest)
+
+    def hold(self, matrix: SparseMatrix) -> None:
+        """Take a copy of other nonzeros, if they are valid for this layer."""
+        height, width = self._size
+        pattern = matrix.checked_pattern(width * self.groups)
+        if pattern.height != height or not pattern.has_groups(self.groups):
+            raise ValueError("Its number of rows or its groups differ from the layer's.")
+        if self.values.shape != matrix.values.shape:
+            set_data(self.values, matrix.values.to(self.values, copy=True))
+        device = self.values.device
+        self.register_buffer("columns", torch.from_numpy(pattern.columns).to(device))
+        self.register_buffer("row_starts", torch.from_numpy(pattern.row_starts).to(device))
+
+    def prepare_to_load(self, state: MutableMapping[str, Any], prefix: str) -> None:
+        """Take on a state's pattern, and give the state this layer's keys. Values load later."""
+        if prefix + "weight" in state:
+            own = self.matrix._replace(values=self._values_in(state.pop(prefix + "weight")))
+            state.update({prefix + name: part for name, part in own._asdict().items()})
+        if matrix := SparseMatrix.from_state(state, prefix):
+            # Version 0.2.0 saved no shape, and zeros for a layer that has no bias.
+            self._check_shape(state.setdefault(prefix + "dense_shape", self.dense_shape).tolist())
+            bias = state.get(prefix + "bias")
+            if bias is not None and getattr(self, "bias", None) is None and not bias.any():
+                del state[prefix + "bias"]
+            self.hold(matrix)
+
+    def _values_in(self, weight: Tensor) -> Tensor:
+        self._check_shape(list(weight.shape))
+        rows = weight.T if self.is_transposed else weight
+        values = rows.reshape(-1)[self.matrix.indices(self._size[1])]
+        if values.count_nonzero() != weight.count_nonzero():
+            raise ValueError(
+                "The state is a dense model's, with weights where this sparse copy has none. Load "
+                "it into the ordinary model, then call to_sparse."
+            )
+        return values
+
+    def _check_shape(self, shape: list[int]) -> None:
+        if shape != list(self.weight_shape):
+            raise ValueError(
+                f"The state is of a weight of shape {shape}, not {list(self.weight_shape)}. Build "
+                "the model as it was when the state was saved."
+            )
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+        self.prepare_to_load(state, prefix)
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def extra_repr(self) -> str:
+        zeros = 1 - len(self.values) / self.weight_shape.numel()
+        shape = " × ".join(map(str, self.weight_shape))
+        return f"{shape}, nonzeros={len(self.values)}, sparsity={zeros:.1%}"
+
+
+def set_data(parameter: nn.Parameter, data: Tensor) -> None:
+    """Give a parameter contents of another shape. Optimizers and tied layers still hold it."""
+    parameter.grad = None
+    # Only a change of type makes autograd forget the old shape while an old graph is alive.
+    parameter.data = torch.empty(0, dtype=torch.complex64, device=data.device)
+    parameter.data = data
+
+
+class _Prepared(NamedTuple):
+    """A layer's `Product`, which is good while the `stamp` of its `indices` stays the same."""
+
+    stamp: tuple[Any, ...] = ()
+    indices: tuple[Tensor, ...] = ()
+    product: Product | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # It holds addresses, so a copy of the layer makes its own.
+
+
+class SparseProduct(SparseLayer):
+    """A layer that multiplies by its matrix, in whichever of three ways the call allows.
+
+    - An ordinary call goes straight to the kernels.
+    - When torch traces or watches operations, it sees one of the operators.
+    - Whatever else torch's layer takes is given a dense weight, which lasts for that call.
+    """
+
+    _prepared: _Prepared | None = None
+
+    def _window(self) -> Window:
+        return Window()
+
+    def _settings(self) -> tuple[Any, ...]:
+        """Return the attributes from which `_window` is worked out."""
+        return ()
+
+    def _multiply(self, x: Tensor, *options: Any) -> Tensor:
+        """Multiply `x`. The options are passed on to the methods below."""
+        values, columns, row_starts, bias = tensors = compat.sparse_tensors(self)
+        if not is_compiling() and _can_call_kernels(x, values, bias):
+            stamp = (compat.stamp(columns, row_starts), self._settings())
+            prepared = self._prepared
+            if prepared is None or prepared.stamp != stamp:
+                prepared = self._prepared = _Prepared(stamp, tensors[1:3], self._product())
+            if product := prepared.product:
+                if torch.is_grad_enabled() and _needs_gradients(x, values, bias):
+                    run = partial(self._with_kernels, product, x, values, bias, *options)
+                    return Direct.apply(x, *tensors, *self._operator_arguments(*options), run)
+                return self._with_kernels(product, x, values, bias, *options)
+        if self._needs_dense_weight(x):
+            return self._with_dense_weight(x)
+        if torch.is_autocast_enabled("cpu") and x.is_floating_point():
+            with torch.autocast("cpu", enabled=False):
+                y = self._multiply(x.float(), *options)
+            return y.to(torch.get_autocast_dtype("cpu"))
+        if isinstance(x, Tensor):  # torch.fx gives a proxy.
+            operators.check_input(x)
+        return self._operator(x, *tensors, *self._operator_arguments(*options))
+
+    def _product(self) -> Product | None:
+        window = self._window()
+        if not (jit.available() and window.is_supported):
+            return None
+        return operators.product_of(self.matrix, self._channels, window)
+
+    def _needs_dense_weight(self, x: Tensor) -> bool:
+        if self.values.dtype != torch.float32 or not self.values.is_cpu or compat.is_transforming():
+            return True
+        if not isinstance(x, Tensor) or is_compiling() or compat.is_watched():
+            return isinstance(x, Tensor) and (x.is_nested or x.layout != torch.strided)
+        is_unusual = x.is_nested or x.layout != torch.strided or not x.numel()
+        return is_unusual or not (jit.available() and self._window().is_supported)
+
+    @property
+    def _channels(self) -> int:
+        return self._size[1] * self.groups // math.prod(self.weight_shape[2:])
+
+    def _with_kernels(self, product: Product, x: Tensor, *arguments: Any) -> Tensor:
+        raise NotImplementedError
+
+    def _operator(self, x: Tensor, *arguments: Any) -> Tensor:
+        raise NotImplementedError
+
+    def _operator_arguments(self, *options: Any) -> tuple[Any, ...]:
+        """Return the operator's arguments after the bias."""
+        raise NotImplementedError
+
+    def _with_dense_weight(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+def _can_call_kernels(x: Tensor, values: Tensor, bias: Tensor | None) -> bool:
+    if has_torch_function_variadic(x, values, bias) or not isinstance(x, Tensor):
+        return False
+    if compat.is_transforming() or compat.is_watched() or torch.is_autocast_enabled("cpu"):
+        return False
+    if not compat.is_in_memory(x):
+        return False
+    return _has_floats(x) and _has_floats(values) and (bias is None or _has_floats(bias))
+
+
+def _has_floats(x: Tensor) -> bool:
+    """An empty tensor has no address, and nor has one whose memory was freed."""
+    return x.dtype is torch.float32 and x.is_cpu and x.data_ptr() != 0
+
+
+def _needs_gradients(x: Tensor, values: Tensor, bias: Tensor | None) -> bool:
+    return values.requires_grad or x.requires_grad or (bias is not None and bias.requires_grad)
