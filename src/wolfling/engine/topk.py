@@ -5,8 +5,8 @@ the k-th largest. One pass over them all counts those above the range and lists 
 (`ops.barriers.count_and_list`), and `kth_largest` finishes the search in that list. So the scores
 need not be stored, and may lie in many tensors and processes.
 
-Of the scores that tie with the k-th largest, the earliest are kept. A vertex of `KSupport` or
-`KSparse` averages over all the ways to choose, so that it does not depend on the tensor's layout.
+Of the scores that tie with the k-th largest, the earliest are kept. `ops.topk_stats` averages
+over all the ways to choose among them, so that it does not depend on the tensor's layout.
 """
 
 import math
