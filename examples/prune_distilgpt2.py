@@ -18,7 +18,7 @@ ROWS, LENGTH = 2, 64
 
 
 def batches(path: Path, count: int) -> torch.Tensor:
-    """Return batches of tokens from random places in the start of a text."""
+    """Return batches of tokens from random positions in the start of a text."""
     text = path.read_text(encoding="utf-8")[:1_000_000]
     tokens = AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt", verbose=False)
     windows = tokens.input_ids[0].unfold(0, LENGTH, LENGTH)

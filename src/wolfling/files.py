@@ -20,7 +20,7 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".{uuid.uuid4().hex}")
     try:
-        if not path.exists() or _make_twin(draft, target):
+        if _is_new(path) or _make_twin(draft, target):
             with draft.open("wb") as file:
                 yield file
                 file.flush()
@@ -34,6 +34,14 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
                     shutil.copyfileobj(file, destination)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _is_new(path: Path) -> bool:
+    try:
+        path.stat()  # Unlike `exists`, it reports links that lead in a circle.
+    except FileNotFoundError:
+        return True
+    return False
 
 
 def _make_twin(draft: Path, target: Path) -> bool:

@@ -118,7 +118,8 @@ class Inspecting(nn.Module):
 def test_without_data_only_layers_that_the_code_looks_into_are_left():
     class Borrowing(Inspecting):
         def forward(self, tokens):
-            return self.decode(self.table(tokens))
+            hidden = self.table(tokens).to(self.optional.weight.dtype)
+            return self.decode(self.body(self.optional(hidden)))
 
         def decode(self, x):
             return x @ self.table.weight.T

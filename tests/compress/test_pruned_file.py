@@ -215,10 +215,17 @@ def test_other_files_are_refused(path, write):
         load_pruned(nn.Linear(5, 2), path)
 
 
-def test_a_failed_save_keeps_the_old_file(path):
+@pytest.mark.parametrize(
+    ("tensor", "message"),
+    [
+        (torch.eye(3).to_sparse(), "not a dense tensor"),
+        (torch.eye(3).cdouble(), "torch.complex128"),
+    ],
+)
+def test_a_failed_save_keeps_the_old_file(path, tensor, message):
     path.write_bytes(b"old")
     model = nn.Module()
-    model.register_buffer("graph", torch.eye(3).to_sparse())
-    with pytest.raises(TypeError, match="graph is not a dense tensor"):
+    model.register_buffer("graph", tensor)
+    with pytest.raises(TypeError, match=f"graph is {message}"):
         save_pruned(model, path)
     assert [file.read_bytes() for file in path.parent.iterdir()] == [b"old"]

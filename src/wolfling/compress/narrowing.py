@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wolfling.model.code import names_in_forward
+from wolfling.model.code import lookups_in_forward
 from wolfling.model.layers import Kind, kind_of
 from wolfling.model.matrices import Matrix, matrices
 from wolfling.model.pretrained import refuse_save_pretrained
@@ -137,8 +137,9 @@ def _update_heads(layer: Any, shapes: Shapes) -> None:
     heads += [shapes[weight][axis] // size for size in _integers(layer, ("head_dim",)).values()]
     vars(layer).update({name: min([count, *heads]) for name, count in per_key.items()})
     if hasattr(layer, "config"):
-        used = tuple(names_in_forward(layer) & {*_HEADS, *_KEY_HEADS})
-        if in_config := {n: size for n in used if (size := getattr(layer.config, n, None))}:
+        used = {lookup[1] for lookup in lookups_in_forward(layer) if lookup[:-1] == ("config",)}
+        counts = used & {*_HEADS, *_KEY_HEADS}
+        if in_config := {name: n for name in counts if (n := getattr(layer.config, name, None))}:
             layer.config = LayerConfig(layer.config, scaled(in_config))
 
 

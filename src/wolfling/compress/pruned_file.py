@@ -101,6 +101,8 @@ def savable(model: nn.Module) -> dict[str, Tensor]:
     for name, tensor in state.items():
         if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_quantized:
             raise TypeError(f"{name} is not a dense tensor, which is all that the file can hold.")
+        if tensor.is_complex() and tensor.dtype != torch.complex64:
+            raise TypeError(f"{name} is {tensor.dtype}, but the file's complex type is complex64.")
     return state
 
 

@@ -4,39 +4,51 @@ import dis
 import inspect
 from collections.abc import Iterator
 from functools import cache
+from itertools import chain
 from types import CodeType, FunctionType
 
 from torch import nn
 
+Lookup = tuple[str, ...]
+"""Attributes that are looked up one on another. `self.head.weight.T` gives `(head, weight, T)`."""
+
 
 def global_names(code: CodeType) -> set[str]:
     """Return the global names that a function reads."""
-    steps = (step for part in _with_inner(code) for step in dis.get_instructions(part))
-    return {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
+    return {step.argval for step in _instructions(code) if step.opname == "LOAD_GLOBAL"}
 
 
-def names_in_forward(layer: nn.Module) -> set[str]:
-    """Return the attributes and globals in a layer's `forward`, and in the methods it calls."""
-    names, pending = set[str](), {"forward"}
+def lookups_in_forward(layer: nn.Module) -> set[Lookup]:
+    """Return the lookups in a layer's `forward`, and in those of its methods that it names."""
+    lookups: set[Lookup] = set()
+    seen, pending = set[str](), {"forward"}
     while pending:
-        names.add(name := pending.pop())
-        if name == "forward" or not hasattr(nn.Module, name):
-            for owner in (layer, *type(layer).__mro__):
-                method = vars(owner).get(name)
-                if isinstance(method, FunctionType):
-                    code = getattr(inspect.unwrap(method), "__code__", method.__code__)
-                    pending |= _names_in(code) - names
-    return names
+        seen.add(name := pending.pop())
+        if name != "forward" and hasattr(nn.Module, name):
+            continue
+        for owner in (layer, *type(layer).__mro__):
+            if isinstance(method := vars(owner).get(name), FunctionType):
+                found = _lookups(getattr(inspect.unwrap(method), "__code__", method.__code__))
+                lookups |= found
+                pending |= set(chain(*found)) - seen
+    return lookups
 
 
 @cache
-def _names_in(code: CodeType) -> frozenset[str]:
-    return frozenset(name for part in _with_inner(code) for name in part.co_names)
+def _lookups(code: CodeType) -> frozenset[Lookup]:
+    """Return a function's lookups. A global name starts one."""
+    runs: list[list[str]] = [[]]
+    for step in _instructions(code):
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            runs[-1].append(step.argval)
+        elif step.opname != "EXTENDED_ARG":
+            runs.append([step.argval] if step.opname == "LOAD_GLOBAL" else [])
+    return frozenset(tuple(run) for run in runs if run)
 
 
-def _with_inner(code: CodeType) -> Iterator[CodeType]:
-    """Yield a function's code, and that of the functions and comprehensions in it."""
-    yield code
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """Yield a function's instructions, and those of the functions and comprehensions in it."""
+    yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _with_inner(constant)
+            yield from _instructions(constant)
