@@ -16,3 +16,11 @@ def test_a_run_goes_on_with_the_checkpoints_own_grouping_and_coverage(run):
     old_runs.train(model, optimizer, range(3, 8))
     torch.testing.assert_close(model.state_dict(), saved["later"], rtol=1e-5, atol=1e-7)
     assert run != "covered-norm" or not model[1].weight.all()
+
+
+def test_a_pickled_optimizer_goes_on():
+    model, optimizer = torch.load(old_runs.FOLDER / "pickled.pt", weights_only=False)
+    gone = model[3].weight == 0
+    old_runs.train(model, optimizer, range(8, 10))
+    assert gone.any()
+    assert torch.equal(model[3].weight == 0, gone)

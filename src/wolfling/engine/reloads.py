@@ -20,9 +20,12 @@ from wolfling.engine.plan import Plan
 from wolfling.methods import average
 
 _SAMPLE_SIZE = 196
+_NEVER_USUAL = 0.5
 _BYTES = {2: np.uint16, 4: np.uint32, 8: np.uint64, 16: np.complex128}
-_WORTH_A_SAMPLE = 1 << 18
-"""A step of one pass is so quick that it samples only such tensors, and the largest of all."""
+
+# A sample must cost little beside the step. So all matrices are watched only under a coordinator.
+# Otherwise the large tensors are, and the largest one, or a few if the step has several passes.
+_LARGE, _FEW = 1 << 17, 4
 
 
 class ReloadWatch:
@@ -38,18 +41,20 @@ class ReloadWatch:
         self._slot: tuple[int, str] | None = None  # One that depends on the weights, and whose.
         self._slot_was: tuple[Tensor, int] | None = None
         self.has_samples = False
+        self._last_change = 0.0
 
     def choose(self, plan: Plan, has_coordinators: bool) -> None:
         """Decide which tensors to watch. The samples of those that stay are kept."""
         slots = {p: slot for p, entry in plan.entries.items() if (slot := _dependent_slot(entry))}
         entries = [e for p, e in plan.entries.items() if has_coordinators or p in slots]
-        largest = max(entries, key=lambda entry: entry.param.numel(), default=None)
+        entries.sort(key=lambda entry: entry.param.numel(), reverse=True)
         old, self.samples = {sample.param: sample for sample in self.samples.values()}, {}
-        for entry in entries:
-            param, waits_anyway = entry.param, has_coordinators or not entry.step.is_separable
-            is_worth_it = param.ndim > 1 if waits_anyway else param.numel() >= _WORTH_A_SAMPLE
-            if is_worth_it or entry is largest:
-                self.samples[entry.position] = old.get(param) or _Sample(param, waits_anyway)
+        for rank, entry in enumerate(entries):
+            param, has_passes = entry.param, has_coordinators or not entry.step.is_separable
+            is_cheap = has_coordinators or (has_passes and rank < _FEW)
+            if rank == 0 or param.numel() >= _LARGE or (is_cheap and param.ndim > 1):
+                self.samples[entry.position] = sample = old.get(param) or _Sample(param, has_passes)
+                sample.forget_form()
         if (first := next(iter(slots.items()), None)) != self._slot:
             self._slot, self._slot_was = first, None
         self.has_samples &= bool(self.samples)
@@ -66,13 +71,18 @@ class ReloadWatch:
         self.has_samples = True
 
     def change(self, plan: Plan, tensors: StepTensors) -> float:
-        """Return the most that a tensor has changed since the last step, as a share of its norm."""
+        """Return the most that a tensor has changed since the last step, as a share of its norm.
+
+        A small change that comes before every step, such as noise, is part of the training.
+        """
+        usual, self._last_change = min(3 * self._last_change, _NEVER_USUAL), 0.0
         suspects = [p for p, sample in self.samples.items() if sample.may_have_changed()]
         if not suspects or self._was_state_loaded_too(tensors):
             return 0.0
         changes = np.zeros(len(plan.params))
         changes[suspects] = [self.samples[position].change() for position in suspects]
-        return float(plan.add_over_shards(changes).max())
+        self._last_change = float(plan.add_over_shards(changes).max())
+        return self._last_change if self._last_change > usual else 0.0
 
     def _slot_in(self, tensors: StepTensors) -> Tensor | None:
         state = self._slot and tensors.states[self._slot[0]]
@@ -102,7 +112,7 @@ def _dependent_slot(entry: Entry) -> str | None:
 class _Sample:
     """A grid of one tensor's entries.
 
-    On the CPU they are read as bytes, straight from memory, which takes a tenth of the time of
+    On the CPU they are read as bytes, straight from memory, which takes a twentieth of the time of
     torch's indexing. Elsewhere a comparison makes the step wait for the device or for other
     processes. A step that need not wait otherwise then goes by the version counter.
     """
@@ -111,33 +121,36 @@ class _Sample:
         self.param, self._waits_anyway = param, waits_anyway
         self._taken: bytes | Tensor | None = None
         self._dtype, self._version = param.dtype, 0
-        self._form: tuple[Any, ...] = ()
-        self._in_memory: Any = None
+        self.forget_form()
+
+    def forget_form(self) -> None:
+        """The plan sees a change of shape, strides or dtype. A move in memory is seen here."""
+        self._memory: tuple[int, int] | None = None
+        self._bytes: Any = None
+        self._is_on_cpu = type(self.param) in (Tensor, torch.nn.Parameter) and self.param.is_cpu
 
     def take(self) -> None:
         self._taken, self._dtype = self._read(), self.param.dtype
-        if not isinstance(self._taken, bytes):
+        if not self._is_on_cpu:
             self._version = private.version(self.param)
 
     def may_have_changed(self) -> bool:
-        if isinstance(self._taken, bytes):
-            now = self._read()
-            return not isinstance(now, bytes) or now != self._taken
+        if self._is_on_cpu and type(self._taken) is bytes:
+            return self._read() != self._taken
         is_touched = self._waits_anyway or private.version(self.param) != self._version
         return self._taken is not None and is_touched
 
     def change(self) -> float:
-        return _change(
-            _as_reals(self._taken, self._dtype), _as_reals(self._read(), self.param.dtype)
-        )
+        before = _as_reals(self._taken, self._dtype)
+        return _change(before, _as_reals(_grid_of(shards.local(self.param)), self.param.dtype))
 
     def _read(self) -> bytes | Tensor:
         param = self.param
-        if type(param) not in (Tensor, torch.nn.Parameter) or not param.is_cpu:
+        if not self._is_on_cpu:
             return _grid_of(shards.local(param)).clone()
-        if (form := (param.data_ptr(), param.shape, param.stride(), param.dtype)) != self._form:
-            self._form, self._in_memory = form, _view_of_memory(_grid_of(param))
-        return self._in_memory.tobytes()
+        if (memory := (param.data_ptr(), param.nbytes)) != self._memory:
+            self._memory, self._bytes = memory, _view_of_memory(_grid_of(param))
+        return self._bytes.tobytes()
 
 
 def _grid_of(tensor: Tensor) -> Tensor:
@@ -152,7 +165,8 @@ def _grid_of(tensor: Tensor) -> Tensor:
 
 def _view_of_memory(view: Tensor) -> Any:
     """Return an array of a tensor's bytes that does not keep them alive."""
-    if not (view.numel() and private.is_plain_memory(view) and view.untyped_storage().nbytes()):
+    has_entries = view.is_cpu and view.numel() and view.untyped_storage().nbytes()
+    if not (has_entries and private.is_plain_memory(view)):
         return np.empty(0)
     size = view.itemsize * strides.extent(view.shape, view.stride())
     memory = (ctypes.c_char * size).from_address(view.data_ptr())

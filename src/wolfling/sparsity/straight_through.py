@@ -78,7 +78,10 @@ class StraightThrough(Method):
         return weight, {"fitted_to": _FITTED, "owed": 0, **scalars}
 
     def restart(self, weight: Tensor, state: Mapping[str, Any]) -> Start:
-        return self.fit(weight, state)
+        """Keep `travel`. A rigid tensor would trust second moments that a spike has swollen."""
+        weight, values = self.fit(weight, state)
+        del values["travel"]
+        return weight, values
 
 
 def rigidity(s: State) -> Value:
