@@ -8,6 +8,7 @@ from support import feed, identical, noise, parameters, snapshot
 from torch import nn
 
 import wolfling as wf
+from wolfling.lab import evaluate, load_task
 
 
 def network():
@@ -217,13 +218,20 @@ def test_what_was_owed_before_some_free_steps_is_dropped(option):
     assert feed(optimizer, 1, torch.zeros_like)[0].abs().max() <= before.abs().max()
 
 
-def test_the_spikes_second_moments_do_not_decide_which_weights_stay():
-    optimizer = wf.AdamW(model := network(), sparsity=wf.Sparsity(0.9, 60))
-    train(model, optimizer, 60, lr=0.02)
-    saved = copy.deepcopy(model.state_dict())
-    train(model, optimizer, 5, lr=3.0)
-    model.load_state_dict(saved)
-    train(model, optimizer, 30, lr=0.002)
-    for i in (0, 2):
-        was_kept = saved[f"{i}.weight"].abs() > 0.5 * saved[f"{i}.weight"].abs().max()
-        assert model[i].weight[was_kept].all()
+def test_a_classifier_is_as_accurate_after_a_spike_and_a_rollback():
+    task = load_task("digits")
+    torch.manual_seed(0)
+    hidden = nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU()
+    model, batches = nn.Sequential(nn.Flatten(), *hidden, nn.Linear(128, 10)), 20 * [*task.train]
+    optimizer = wf.AdamW(model, sparsity=wf.Sparsity(0.97, len(batches)))
+    spike = range(start := int(0.8 * len(batches)), start + 5)
+    for step, (inputs, targets) in enumerate(batches):
+        if step == spike.start:
+            saved = copy.deepcopy(model.state_dict())
+        elif step == spike.stop:
+            model.load_state_dict(saved)
+        optimizer.param_groups[0]["lr"] = (3 if step in spike else 0.01) * (1 - step / len(batches))
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(inputs), targets).backward()
+        optimizer.step()
+    assert evaluate(model, task, task.test)["accuracy"] > 93

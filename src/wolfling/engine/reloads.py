@@ -23,9 +23,9 @@ _SAMPLE_SIZE = 196
 _NEVER_USUAL = 0.5
 _BYTES = {2: np.uint16, 4: np.uint32, 8: np.uint64, 16: np.complex128}
 
-# A sample must cost little beside the step. So all matrices are watched only under a coordinator.
-# Otherwise the large tensors are, and the largest one, or a few if the step has several passes.
-_LARGE, _FEW = 1 << 17, 4
+# A sample must cost little beside the step. So the watch takes the largest tensor and all that are
+# large. A step with a coordinator is slower, and can afford many of its smaller matrices too.
+_LARGE, _MANY = 1 << 17, 64
 
 
 class ReloadWatch:
@@ -50,10 +50,10 @@ class ReloadWatch:
         entries.sort(key=lambda entry: entry.param.numel(), reverse=True)
         old, self.samples = {sample.param: sample for sample in self.samples.values()}, {}
         for rank, entry in enumerate(entries):
-            param, has_passes = entry.param, has_coordinators or not entry.step.is_separable
-            is_cheap = has_coordinators or (has_passes and rank < _FEW)
-            if rank == 0 or param.numel() >= _LARGE or (is_cheap and param.ndim > 1):
-                self.samples[entry.position] = sample = old.get(param) or _Sample(param, has_passes)
+            param, waits = entry.param, has_coordinators or not entry.step.is_separable
+            is_affordable = has_coordinators and rank < _MANY and param.ndim > 1
+            if rank == 0 or param.numel() >= _LARGE or is_affordable:
+                self.samples[entry.position] = sample = old.get(param) or _Sample(param, waits)
                 sample.forget_form()
         if (first := next(iter(slots.items()), None)) != self._slot:
             self._slot, self._slot_was = first, None
