@@ -4,7 +4,7 @@ import torch
 import zoo
 
 import wolfling as wf
-from wolfling.layers.layers import SparseLayer
+from wolfling.layers import SparseLayer
 
 
 @torch.no_grad()

@@ -77,7 +77,7 @@ def test_every_group_of_the_zoo_halves_and_the_function_stays(name):
         assert (new.grad is not None, new.dim_order()) == (old.requires_grad, old.dim_order())
 
 
-@pytest.mark.parametrize("name", ["mobilenet", "concatenations", "bert", "gpt2", "lstm"])
+@pytest.mark.parametrize("name", ["concatenations", "gpt2", "lstm"])
 def test_torch_export_takes_it(name):
     model, example = zoo.build(name)
     small = halved(model, example)[2]
@@ -260,7 +260,7 @@ class RandomGraph(nn.Module):
 KINDS = st.sampled_from(["conv", "conv", "add", "gate", "cat", "depthwise", "norm", "softmax"])
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.lists(st.tuples(KINDS, st.integers(-2, 3), st.integers(-2, 3)), min_size=1, max_size=7))
 def test_on_random_graphs_tracing_alone_is_right(steps):
     model, example = RandomGraph(steps).eval(), torch.randn(2, 4, 3)

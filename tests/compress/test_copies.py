@@ -3,15 +3,17 @@
 import copy
 import weakref
 from functools import partial, reduce
+from pathlib import Path
 
 import onnxruntime
 import pytest
 import torch
 import zoo
+from pruned import converted
 from torch import nn
 from torch.nn.utils import prune as torch_prune
 
-from wolfling.compress import factorize, prune
+from wolfling.compress import factorize, prune, shrink
 
 
 @pytest.fixture(
@@ -242,6 +244,24 @@ def test_batches_of_one_serve_but_one_example_does_not(compress):
 def test_a_model_without_weights_is_refused(compress, make, message):
     with pytest.raises(ValueError, match=message):
         compress(make())
+
+
+def test_a_sparse_copy_is_refused(compress):
+    model, example = zoo.build("frozen")
+    fast = converted(model, example)
+    for call in (compress, partial(shrink, example=example)):
+        with pytest.raises(TypeError, match=r"wf\.to_dense"):
+            call(fast)
+
+
+def test_what_release_0_2_pickled_still_works():
+    stored = torch.load(Path(__file__).parent / "files/pickled-0.2.0.pt", weights_only=False)
+    x, found = stored["x"], stored["channels"]
+    torch.testing.assert_close(stored["shrunk"](x), stored["shrunk(x)"])
+    torch.testing.assert_close(stored["factorized"](stored["tokens"]), stored["factorized(tokens)"])
+    assert stored["summary"].total.weights == 237
+    small = shrink(prune(stored["wide"], 0.5, by=found, data=[x], min_size=0), x)
+    assert torch.equal(small[0].weight, stored["shrunk"][0].weight)
 
 
 def test_onnx_runtime_gives_the_same_outputs(normalized, tmp_path):

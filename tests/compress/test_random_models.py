@@ -3,6 +3,7 @@
 import pytest
 import torch
 import zoo
+from pruned import converted, sparse_names
 
 import wolfling as wf
 
@@ -23,3 +24,11 @@ def test_shrink(seed, recwarn):
     sizes = [sum(weight.numel() for weight in each.parameters()) for each in (small, model)]
     assert (sizes[0] < sizes[1]) == bool(found) or "does not reach" in str(recwarn.pop().message)
     zoo.assert_alike(small, model, uses)
+
+
+@seeds
+def test_to_sparse(seed):
+    model, example, uses = zoo.random_model(seed)
+    fast = converted(model, example, density=0.5)
+    assert sparse_names(fast)
+    zoo.assert_alike(fast, model, uses)

@@ -37,19 +37,6 @@ def c_interface() -> ctypes.CDLL:
         raise AttributeError(f"torch's library cannot be opened: {error}") from error
 
 
-def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
-    """Return a module's parameters by name. As attributes, each takes a microsecond to find."""
-    return module._parameters
-
-
-def stamp(first: torch.Tensor, second: torch.Tensor) -> tuple[int, ...]:
-    """Return numbers that change when either tensor is moved or edited in place."""
-    try:
-        return first.data_ptr(), second.data_ptr(), first._version, second._version
-    except (AttributeError, RuntimeError):  # Tensors made in inference mode count no edits.
-        return first.data_ptr(), second.data_ptr()
-
-
 def dispatch_mode(run: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> TorchDispatchMode:
     """Return a context in which every ATen operation goes to `run(function, args, kwargs)`."""
 

@@ -12,12 +12,14 @@ from wolfling.model.selection import MIN_SIZE, Excluded, excluded, is_covered
 from wolfling.model.tensors import check_model
 from wolfling.ranges import NON_NEGATIVE
 
+_SPARSE_BUFFERS = ("sparse_format", "row_starts", "folded")
+
 
 def covered(
     model: nn.Module, *, min_size: int = MIN_SIZE, exclude: Excluded = ()
 ) -> dict[str, nn.Parameter]:
     """Return the large matrices by name, a tied one once. Gains and biases are never among them."""
-    check_model(model)
+    check_dense(model)
     NON_NEGATIVE.check("min_size", min_size)
     spared, known = excluded(exclude, model=model), matrices(model)
     weights = {
@@ -32,6 +34,16 @@ def covered(
         )
     check_direct(model, weights)
     return weights
+
+
+def check_dense(model: nn.Module) -> None:
+    """Refuse what `check_model` does, and a copy from `to_sparse`, whose weights are packed."""
+    check_model(model)
+    if any(name.rpartition(".")[2] in _SPARSE_BUFFERS for name, _ in model.named_buffers()):
+        raise TypeError(
+            "This is a copy from to_sparse, whose layers were chosen for one machine. Pass "
+            "wf.to_dense(model), and call to_sparse after loading or compressing that."
+        )
 
 
 def check_direct(model: nn.Module, weights: Mapping[str, Tensor]) -> None:

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from wolfling.compress import file_format
+from wolfling.compress.coverage import check_dense
 from wolfling.compress.narrowing import original_shapes, resize
 from wolfling.files import atomic
 from wolfling.model.copies import Model
-from wolfling.model.tensors import check_model, stored_tensors
+from wolfling.model.tensors import stored_tensors
 
 
 def save_pruned(model: nn.Module, path: str | PathLike[str]) -> None:
@@ -91,13 +92,8 @@ def contents_of(model: nn.Module) -> file_format.Contents:
 
 def savable(model: nn.Module) -> dict[str, Tensor]:
     """Return the tensors that go into the file, by name."""
-    check_model(model)
+    check_dense(model)
     state = stored_tensors(model)
-    if any(name.rpartition(".")[2] in ("row_starts", "folded") for name in state):
-        raise TypeError(
-            "This is a copy from to_sparse, whose layers were chosen for one machine. Use the "
-            "pruned model here and call to_sparse after loading it, or save the copy's state_dict."
-        )
     for name, tensor in state.items():
         if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_quantized:
             raise TypeError(f"{name} is not a dense tensor, which is all that the file can hold.")

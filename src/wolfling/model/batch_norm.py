@@ -29,7 +29,7 @@ def norms(model: nn.Module, frozen: bool = True) -> dict[str, Any]:
     }
 
 
-def _is_frozen(layer: nn.Module) -> bool:
+def _is_frozen(layer: Any) -> bool:
     if hasattr(layer, "momentum"):
         return layer.momentum == 0 or not getattr(layer, "track_running_stats", True)
     return not list(layer.parameters())

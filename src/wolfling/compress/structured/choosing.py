@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from wolfling.compress.coverage import check_direct
+from wolfling.compress.coverage import check_dense, check_direct
 from wolfling.compress.structured.dead import weights_of
 from wolfling.compress.structured.probes import Probe
 from wolfling.compress.structured.shrinking import channels
@@ -14,7 +14,7 @@ from wolfling.model.copies import working_copy
 from wolfling.model.examples import Example
 from wolfling.model.order import in_order
 from wolfling.model.selection import MIN_SIZE, Excluded, excluded
-from wolfling.model.tensors import check_model, named_tensors
+from wolfling.model.tensors import named_tensors
 
 By = Literal["weight", "filter"] | Channels
 
@@ -33,7 +33,7 @@ def covered_channels(
     exclude: Excluded = (),
 ) -> tuple[Channels, dict[str, Tensor]]:
     """Return the groups to prune, and the matrices and kernels that make and read them."""
-    check_model(model)
+    check_dense(model)
     tensors, spared = named_tensors(model), excluded(exclude, model=model)
     if not isinstance(by, Channels):
         by = channels(model, _input_of_perceptron(model) if example is None else example)

@@ -157,29 +157,30 @@ def _neighbours(default: Any) -> list[int]:
 def _enriched(model: nn.Module, example: Example) -> Example:
     """Double each axis of size 1 and add noise to each blank tensor, where the model allows."""
     for axis in range(max((tensor.ndim for tensor in tensors_in(example)), default=0)):
-        # The inputs may have to grow together, as along the batch, or one may have to grow alone.
-        count = len(_with_size_one(example, axis))
-        for chosen in [slice(None), *(slice(i, i + 1) for i in range(count if count > 1 else 0))]:
-            if tensors := _with_size_one(example, axis)[chosen]:
-                doubled = {tensor: torch.cat([tensor, tensor], axis) for tensor in tensors}
-                example = _substituted(model, example, doubled)
+        example = _doubled(model, example, axis, _with_size_one(example, axis))
+        for tensor in _with_size_one(example, axis):  # Those that cannot grow together may alone.
+            example = _doubled(model, example, axis, [tensor])
     generator = torch.Generator().manual_seed(0)
     noisy = {
         tensor: tensor + torch.rand(tensor.shape, generator=generator).to(tensor)
         for tensor in tensors_in(example)
         if tensor.is_floating_point() and not tensor.any()
     }
-    return _substituted(model, example, noisy) if noisy else example
+    return _substituted(model, example, noisy)
 
 
 def _with_size_one(example: Example, axis: int) -> list[Tensor]:
     return [tensor for tensor in tensors_in(example) if tensor.shape[axis : axis + 1] == (1,)]
 
 
+def _doubled(model: nn.Module, example: Example, axis: int, tensors: list[Tensor]) -> Example:
+    return _substituted(model, example, {x: torch.cat([x, x], axis) for x in tensors})
+
+
 def _substituted(model: nn.Module, example: Example, new: Mapping[Tensor, Tensor]) -> Example:
     """Return the example with these tensors in place of its own, unless the model refuses that."""
     changed = mapped(example, lambda tensor: new.get(tensor, tensor))
-    return changed if Probe(changed).is_accepted_by(model) else example
+    return changed if new and Probe(changed).is_accepted_by(model) else example
 
 
 def _one_more_token(model: nn.Module, example: Mapping[str, Any]) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from wolfling.compress.coverage import check_dense
 from wolfling.compress.structured.checking import WHEN_NARROWER, Cuts, failures, narrowed
 from wolfling.compress.structured.dead import count_faint, dead_channels, weights_of
 from wolfling.compress.structured.grouping import Findings, trace_groups
@@ -16,7 +17,7 @@ from wolfling.model.channels import ChannelGroup, Channels, Tensors, Whole, laye
 from wolfling.model.copies import Model
 from wolfling.model.layers import Kind
 from wolfling.model.matrices import matrices
-from wolfling.model.tensors import check_model, named_tensors
+from wolfling.model.tensors import named_tensors
 
 
 def channels(model: nn.Module, example: Use, *others: Use) -> Channels:
@@ -46,7 +47,7 @@ def channels(model: nn.Module, example: Use, *others: Use) -> Channels:
         Groups that stay whole: 1
           2     10  they are outputs
     """
-    check_model(model)
+    check_dense(model)
     probes = probes_for(model, [example, *others])
     found = trace_groups(model, probes)
     trial = {group: torch.arange(0, group.width, 3) for group in found.groups}
@@ -84,7 +85,7 @@ def shrink(model: Model, example: Use, *others: Use) -> Model:
         >>> wf.shrink(pruned, example)[0]
         Linear(in_features=20, out_features=16, bias=True)
     """
-    check_model(model)
+    check_dense(model)
     probes = probes_for(model, [example, *others])
     found = trace_groups(model, probes)
     weights = weights_of(model, found.groups)
