@@ -222,7 +222,8 @@ def test_a_classifier_is_as_accurate_after_a_spike_and_a_rollback():
     task = load_task("digits")
     torch.manual_seed(0)
     hidden = nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU()
-    model, batches = nn.Sequential(nn.Flatten(), *hidden, nn.Linear(128, 10)), 20 * [*task.train]
+    model = nn.Sequential(nn.Flatten(), *hidden, nn.Linear(128, 10))
+    batches = [batch for _ in range(20) for batch in task.train]
     optimizer = wf.AdamW(model, sparsity=wf.Sparsity(0.97, len(batches)))
     spike = range(start := int(0.8 * len(batches)), start + 5)
     for step, (inputs, targets) in enumerate(batches):
@@ -234,4 +235,4 @@ def test_a_classifier_is_as_accurate_after_a_spike_and_a_rollback():
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(inputs), targets).backward()
         optimizer.step()
-    assert evaluate(model, task, task.test)["accuracy"] > 93
+    assert evaluate(model, task, task.test)["accuracy"] > 95
