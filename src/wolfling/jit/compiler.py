@@ -8,7 +8,7 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 
 from wolfling import _compat
-from wolfling.jit.target import host
+from wolfling.jit.target import Target, host
 
 _lock = threading.Lock()
 
@@ -35,6 +35,14 @@ class Compiled:
         function = convention(None, *argument_types)(self._engine.get_function_address(name))
         function.owner = self
         return function
+
+
+def object_file(module: ir.Module, target: Target) -> bytes:
+    """Compile a module for any target, as position-independent code for a linker."""
+    with _lock:
+        llvm.initialize_native_asmparser()
+        machine = target.machine(jit=False)
+        return machine.emit_object(optimise(module, machine))
 
 
 def optimise(module: ir.Module, machine: llvm.TargetMachine, light: bool = False) -> llvm.ModuleRef:

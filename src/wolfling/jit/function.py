@@ -14,9 +14,11 @@ from typing import Any
 from llvmlite import ir
 
 from wolfling.jit import threads, values
+from wolfling.jit.target import Target
 from wolfling.jit.values import (
     F32,
     I1,
+    I8,
     I32,
     I64,
     POINTER,
@@ -84,7 +86,31 @@ class Function:
         """The function as a constant pointer."""
         return ir.FormattedConstant(POINTER, self.llvm.get_reference())
 
+    def table(self, numbers: Sequence[int] | bytes) -> Value:
+        """Return a pointer to constant int64s, or bytes."""
+        is_text = isinstance(numbers, bytes)
+        kind = ir.ArrayType(I8 if is_text else I64, len(numbers))
+        table = ir.GlobalVariable(self.module, kind, self.module.get_unique_name("table"))
+        table.initializer = kind(bytearray(numbers) if is_text else list(numbers))
+        table.linkage, table.global_constant = "private", True
+        return Value(self.builder, ir.FormattedConstant(POINTER, table.get_reference()))
+
+    def assembly(self, text: str, constraints: str, results: int, *args: Value) -> list[Value]:
+        """Write an instruction that LLVM has no name for. It gives several int32s."""
+        signature = ir.FunctionType(ir.LiteralStructType([I32] * results), [x.type for x in args])
+        values = self.builder.asm(signature, text, constraints, [x.llvm for x in args], True)
+        return [Value(self.builder, self.builder.extract_value(values, i)) for i in range(results)]
+
+    def restrict(self, target: Target) -> None:
+        """Compile this function for a plainer processor than the rest of its module."""
+        # llvmlite's set of attributes refuses those that are strings.
+        set.add(self.llvm.attributes, f'"target-features"="{",".join(target.features)}"')
+
     # Control flow
+
+    def at_entry(self) -> AbstractContextManager:
+        """Write at the start of the function, so that every later branch may use the values."""
+        return self.builder.goto_entry_block()
 
     @contextmanager
     def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
@@ -187,7 +213,7 @@ class Function:
 
     def array(self, kind: ir.Type, count: int | None = None) -> Value:
         """Return a pointer to room on the stack."""
-        with self.builder.goto_entry_block():
+        with self.at_entry():
             memory = self.builder.alloca(kind, count)
         memory.type, memory.align = POINTER, 64 if count else None
         return Value(self.builder, memory)
@@ -231,7 +257,7 @@ class Function:
     def get_strided(
         self, pointer: Value, kind: ir.VectorType, stride: Operand, mask: Value | None = None
     ) -> Value:
-        """Load a vector whose lanes are `stride` elements apart. A mask must hold lane 0."""
+        """Load a vector whose lanes are `stride` elements apart."""
         if isinstance(stride, int) and stride == 1:
             return self.get(pointer, kind, 0, mask)
         lanes = range(kind.count)
@@ -261,6 +287,15 @@ class Function:
         """Add to an integer that threads share, and return what it held before."""
         before = self.builder.atomic_rmw("add", pointer.llvm, amount.llvm, order)
         return Value(self.builder, before)
+
+    def get_shared(self, pointer: Value) -> Value:
+        """Load an int64 that threads share, and see all that its writer wrote before it."""
+        return Value(self.builder, self.builder.load_atomic(pointer.llvm, "acquire", 8, typ=I64))
+
+    def exchange(self, pointer: Value, expected: Value, new: Value) -> Value:
+        """Replace an integer that threads share if it is as expected, and tell whether it was."""
+        pair = self.builder.cmpxchg(pointer.llvm, expected.llvm, new.llvm, "monotonic")
+        return Value(self.builder, self.builder.extract_value(pair, 1))
 
     def move(self, source: Value, target: Value, size: Operand) -> None:
         """Copy `size` bytes. The two ranges may overlap."""

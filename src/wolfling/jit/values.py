@@ -121,6 +121,12 @@ class Value:
     def __mod__(self, divisor: Operand) -> "Value":
         return divmod(self, divisor)[1]
 
+    def __rmod__(self, dividend: Operand) -> "Value":
+        return dividend - dividend // self * self
+
+    def __rdivmod__(self, dividend: Operand) -> tuple["Value", "Value"]:
+        return divmod(constant(self.builder, dividend, self.type), self)
+
     def __neg__(self) -> "Value":
         b = self.builder
         return Value(b, b.sub(self.type(None), self.llvm) if self.is_integer else b.fneg(self.llvm))

@@ -48,6 +48,9 @@ class Matrix(NamedTuple):
     row_stride: Operand
     column_stride: Operand = 1
 
+    def transposed(self) -> "Matrix":
+        return Matrix(self.pointer, self.column_stride, self.row_stride)
+
 
 class Rows(NamedTuple):
     """A left matrix whose rows lie anywhere, each in several runs, like a convolution's windows.

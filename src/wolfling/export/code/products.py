@@ -1,0 +1,197 @@
+"""The steps around the two matrix kernels: where their operands lie, and their endings."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from wolfling.export.arrays import View
+from wolfling.export.code.site import Dims, Site, StepFunction, even_groups, is_ragged
+from wolfling.export.sizes import product
+from wolfling.export.steps import PANEL_CHUNKS, DenseProduct, SparseProduct, Store
+from wolfling.jit.function import Function
+from wolfling.jit.values import (
+    F32,
+    I32,
+    I64,
+    Operand,
+    Value,
+    ceil_div,
+    maximum,
+    minimum,
+    vector,
+    where,
+)
+from wolfling.kernels.dense import Panels, Rows
+from wolfling.kernels.sparse.products import write_multiply
+
+
+def write_dense(f: StepFunction, step: Store, node: DenseProduct) -> None:
+    """Threads share out the batch if it is large enough, and else each of its products."""
+    left, right, last = node.left, node.right, node.rank - 1
+    batch, rows = range(right.rank - 2), range(right.rank - 2, last)
+    depth = even_groups(node.depth_dims, [left]) or [()]
+    run, outer_depth = depth[-1], [dim for group in depth[:-1] for dim in group]
+    count = f.count(node, batch)
+    by_batch = (count >= 8 * f.parts) | (count % f.parts == 0)
+    first, end = f.share(count)
+    part = where(by_batch, 0, f.part), where(by_batch, 1, f.parts)
+
+    with f.loop(where(by_batch, first, 0), where(by_batch, end, count)) as matrix:
+
+        def ending(sums: Value, row: Value, column: Value, mask: Value | None) -> None:
+            site = Site(f).at(batch, matrix).at(rows, row)
+            site.vector_at([last], column, mask).finish(step, sums)
+
+        windows = Rows(
+            start=lambda row: f.address(left, (batch, matrix), (rows, row)),
+            length=f.count(left, run),
+            step=f.size(left.strides[run[-1]]) if run else 0,
+            runs=f.count(left, outer_depth),
+            run_offset=lambda index: f.distance(left, outer_depth, index),
+        )
+        strides = f.size(right.strides[-2]), f.size(node.panel_stride)
+        panels = Panels(f.address(right, (batch, matrix)), *strides)
+        shape = f.count(node, rows), f.count(left, node.depth_dims), f.count(node, [last])
+        node.tile.multiply(f, windows, panels, shape, ending, part, exact_rows=True)
+
+
+class SparseStep:
+    """Cuts the positions into *tiles* of a few vectors, and the outputs into panels of chunks.
+
+    For each tile and panel, it packs a slab of the input at a time, adds the slab's products to the
+    sums of each chunk, and at last runs the ending over those sums.
+    """
+
+    def __init__(self, f: StepFunction, step: Store, node: SparseProduct) -> None:
+        self.f, self.step, self.node = f, step, node
+        self.rows, self.floats = range(node.rank - 1), vector(F32, f.lanes)
+        self.channel_dim, *self.tap_dims = node.depth_dims
+        self.taps = product(node.left.shape[dim] for dim in self.tap_dims)
+        self.column_floats = node.pitch * f.lanes
+        self.packed = f.address(node.scratch, ([0], f.part))
+        self.sums = f.at(self.packed, F32, (1 + node.slab * self.taps) * self.column_floats)
+
+    def write(self) -> None:
+        f, node = self.f, self.node
+        positions, chunks = f.count(node, self.rows), ceil_div(node.shape[-1], node.chunk)
+        vectors = ceil_div(positions, f.lanes)
+        tiles = ceil_div(vectors, node.pitch)
+        by_tiles = (tiles >= 8 * f.parts) | (tiles % f.parts == 0)
+        own_tiles, own_chunks = f.share(tiles), f.share(chunks)
+        first_chunk, end_chunk = (
+            where(by_tiles, 0, own_chunks[0]),
+            where(by_tiles, chunks, own_chunks[1]),
+        )
+        f.put(f.convert(0, vector(F32, self.column_floats)), self.packed)
+        with (
+            f.loop(where(by_tiles, own_tiles[0], 0), where(by_tiles, own_tiles[1], tiles)) as tile,
+            f.loop(first_chunk, end_chunk, PANEL_CHUNKS) as panel,
+        ):
+            low, high = (vectors * (tile + i) // tiles for i in (0, 1))
+            self.start, self.stop = low * f.lanes, minimum(high * f.lanes, positions)
+            self.depth = high - low
+            panel_end = minimum(panel + PANEL_CHUNKS, end_chunk)
+            self.write_sums(panel, panel_end)
+            self.write_ending(panel * node.chunk, minimum(panel_end * node.chunk, node.shape[-1]))
+
+    def write_sums(self, first_chunk: Value, end_chunk: Value) -> None:
+        f, node = self.f, self.node
+        spans, cells, bundles, offsets = map(f.start_of, node.schedule)
+        channels = node.left.shape[self.channel_dim]
+
+        def span_of(chunk: Value) -> list[Value]:
+            return [f.get(spans, I64, 3 * chunk + i) for i in range(3)]
+
+        lowest, highest = f.variable(channels), f.variable(0)
+        with f.loop(first_chunk, end_chunk) as chunk:
+            first, end, _ = span_of(chunk)
+            lowest.value, highest.value = minimum(lowest.value, first), maximum(highest.value, end)
+        with f.loop(lowest.value, highest.value) as slab:
+            self.write_packing(slab * node.slab, minimum((slab + 1) * node.slab, channels))
+            with f.loop(first_chunk, end_chunk) as chunk:
+                first, end, first_cell = span_of(chunk)
+                cell = f.at(cells, I64, 2 * (first_cell + slab - first))
+                sums = f.at(
+                    self.sums, F32, (chunk - first_chunk) * node.chunk * self.depth * f.lanes
+                )
+                # The sums start from one "bias", which is the zero that heads the slab.
+                arguments = self.packed, sums, f.start_of(node.values), self.packed, slab == first
+                for depth in range(1, node.pitch + 1):
+                    with f.if_then((first <= slab) & (slab < end) & (self.depth == depth)):
+                        f.call(self.multiply(depth), cell, bundles, offsets, *arguments)
+
+    def multiply(self, depth: int) -> Function:
+        f = self.f
+        return f.shared(
+            f"multiply_{depth}",
+            lambda: write_multiply(f.module, f.lanes, f.target.registers, depth),
+        )
+
+    @contextmanager
+    def each_run(self, views: Sequence[View]) -> Iterator[tuple[Site, Dims, Value, Value, Value]]:
+        """Loop over the *runs* of the tile, along which all the views step evenly.
+
+        Yield a site, the dimensions of a run, the position of its index 0, and the part of it that
+        is in the tile.
+        """
+        f = self.f
+        *outer, inner = even_groups(self.rows, views) or [(0,)]
+        length = f.count(self.node, inner)
+        with f.loop(self.start // length, ceil_div(self.stop, length)) as run:
+            origin = run * length
+            site = Site(f).at([dim for group in outer for dim in group], run)
+            low, high = maximum(self.start - origin, 0), minimum(self.stop - origin, length)
+            yield site, inner, origin - self.start, low, high
+
+    def write_packing(self, first_channel: Value, end_channel: Value) -> None:
+        """Copy a slab into aligned vectors. Loads run past a run's ends, as masks may be slow."""
+        f, left = self.f, self.node.left
+        with (
+            self.each_run([left]) as (site, inner, origin, low, high),
+            f.loop((origin + low) & -f.lanes, origin + high, f.lanes) as slot,
+        ):
+            index = f.lane_numbers(f.lanes) + (slot - origin).to(I32)
+            is_inside = (index >= low.to(I32)) & (index < high.to(I32))
+            stride = site.vector_at(inner, 0, None).lane_stride(left)
+            first = f.address(left, *site.indices, (inner, slot - origin))
+
+            def copy(is_first: bool) -> None:
+                with f.loop(first_channel, end_channel) as channel:
+                    source = f.at(first, F32, f.distance(left, [self.channel_dim], channel))
+                    column = 1 + (channel - first_channel) * self.taps
+                    homes = f.at(self.packed, F32, column * self.column_floats + slot)
+                    for tap in range(self.taps):
+                        home = f.at(homes, F32, tap * self.column_floats)
+                        address = f.at(source, F32, f.distance(left, self.tap_dims, tap))
+                        new = self.load(address, stride, is_inside)
+                        old = 0 if is_first else f.get(home, self.floats)
+                        f.put(where(is_inside, new, old), home)
+
+            with f.if_else(slot >= origin + low) as (fresh, begun):
+                with fresh:
+                    copy(True)
+                with begun:
+                    copy(False)
+
+    def load(self, address: Value, stride: Operand, is_inside: Value) -> Value:
+        f = self.f
+        if isinstance(stride, int) and stride in (0, 1):
+            return f.get(address, self.floats)
+        if isinstance(stride, int) and stride == 2:
+            return f.get(address, vector(F32, 2 * f.lanes)).shuffle(range(0, 2 * f.lanes, 2))
+        return f.get_strided(address, self.floats, stride, is_inside)
+
+    def write_ending(self, first_output: Value, end_output: Value) -> None:
+        f, step = self.f, self.step
+        own = {id(view) for view in self.node.sources()}
+        views = [step.target, *(view for view in step.reads() if id(view) not in own)]
+        with (
+            self.each_run(views) as (site, inner, origin, low, high),
+            f.loop(first_output, end_output) as output,
+        ):
+            sums = f.at(self.sums, F32, (output - first_output) * self.depth * f.lanes + origin)
+
+            def finish(index: Value, mask: Value | None) -> None:
+                here = site.at([len(self.rows)], output).vector_at(inner, index, mask)
+                here.finish(step, f.get(sums, self.floats, index))
+
+            f.each_vector(low, high, f.lanes, finish, is_ragged(f.count(self.node, inner), f.lanes))
