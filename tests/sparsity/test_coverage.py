@@ -107,3 +107,14 @@ def test_by_channel_a_gain_with_several_dimensions_is_not_zeroed():
     feed(wf.AdamW(model, sparsity=sparsity), 1)
     assert model.gain.all()
     assert model.second.weight.flatten(2).any(2).any(0).sum() == 16
+
+
+def test_the_search_for_the_layers_runs_no_other_modules_code():
+    class Unrelated(nn.Module):
+        def named_parameters(self, *args, **kwargs):
+            raise NotImplementedError
+
+    others, model = [Unrelated(), object.__new__(nn.Linear)], Mixer()
+    feed(wf.AdamW(list(model.parameters()), sparsity=wf.Sparsity(0.9, 0)), 1)
+    assert model.norm.weight.all()
+    del others

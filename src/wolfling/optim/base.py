@@ -31,6 +31,9 @@ _PARAMS = itemgetter("params")
 class Optimizer(torch.optim.Optimizer):
     """A `torch.optim.Optimizer` that runs a rule, with any factor, method and state dtype.
 
+    Every optimizer takes a model in place of its parameters. Give it the model wherever layers
+    matter, as they do to `sparsity=` and to Muon. Errors then name the parameters too.
+
     A subclass names its `rule`, and passes every option of that rule to this constructor.
 
     Attributes:

@@ -2,12 +2,13 @@
 
 import gc
 import inspect
+from collections import defaultdict
 from collections.abc import Iterable
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from wolfling._compat.modules import is_initialised
+from wolfling._compat.modules import own_members
 from wolfling.optim.model_groups import ModelGroup
 
 
@@ -35,15 +36,21 @@ def search_for_model(params: Iterable[Tensor]) -> nn.Module | None:
     takes up to a tenth of a second. It is the last resort, for an optimizer that was given lists
     and must still tell a norm's gain from a matrix.
     """
-    wanted = set(params)
-    modules = [one for one in gc.get_objects() if issubclass(type(one), nn.Module)]
-    modules = list(filter(is_initialised, modules))
-    children = {id(child) for module in modules for child in module.children()}
-    roots = []
-    for module in modules:
-        if id(module) not in children:
-            if wanted <= (held := set(module.parameters())):
-                return module
-            if not wanted.isdisjoint(held):
-                roots.append(module)
-    return nn.ModuleList(roots) if roots else None
+    wanted = dict.fromkeys(params)
+    holders = defaultdict(list)
+    for module in [one for one in gc.get_objects() if issubclass(type(one), nn.Module)]:
+        for member in own_members(module):
+            holders[id(member)].append(module)
+
+    found: dict[int, nn.Module] = {}
+    pending: list[object] = list(wanted)
+    while pending:
+        new = {
+            id(module): module for module in holders[id(pending.pop())] if id(module) not in found
+        }
+        found |= new
+        pending += new.values()
+
+    roots = [module for key, module in found.items() if not holders[key]]
+    complete = (root for root in roots if wanted.keys() <= set(root.parameters()))
+    return next(complete, nn.ModuleList(roots) if roots else None)
