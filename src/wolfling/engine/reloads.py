@@ -169,7 +169,7 @@ def _view_of_memory(view: Tensor) -> Any:
     if not (has_entries and private.is_plain_memory(view)):
         return np.empty(0)
     size = view.itemsize * strides.extent(view.shape, view.stride())
-    memory = (ctypes.c_char * size).from_address(view.data_ptr())
+    memory = memoryview((ctypes.c_char * size).from_address(view.data_ptr()))
     steps = [view.itemsize * step for step in view.stride()]
     return np.ndarray(view.shape, _BYTES[view.itemsize], memory, strides=steps)
 
