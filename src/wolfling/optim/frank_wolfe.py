@@ -145,7 +145,7 @@ class SpectralFWAdaBound(Optimizer):
         weight_decay: float = 0,
         *,
         gamma: float = 0.02,
-        adam_multiple: float = 12,
+        adam_multiple: float = 10,
         example: Example | None = None,
         maximize: bool = False,
         **shared: Unpack[SharedOptions],
