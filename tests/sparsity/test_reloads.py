@@ -108,9 +108,11 @@ def test_a_rollback_holds_in_a_ball(options):
     assert distance(model, roll_back(model, optimizer, through_data)) < 0.1
 
 
-def test_the_move_that_is_still_owed_in_a_box_is_dropped():
+@pytest.mark.parametrize("box", [wf.Box(grows=True), wf.Box(low=-1, high=2)])
+def test_the_move_that_is_still_owed_in_a_box_is_dropped(box):
     (weight,) = parameters((40, 40))
-    saved, optimizer = weight.detach().clone(), wf.FWAdaBound([weight], betas=(0.0, 0.999))
+    saved = weight.detach().clone()
+    optimizer = wf.FWAdaBound([weight], betas=(0.0, 0.999), constraint=box)
     feed(optimizer, 3, lambda grad: 1e4 * grad)
     assert optimizer.state[weight]["owed"].any()
     weight.data.copy_(saved)

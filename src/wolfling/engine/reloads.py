@@ -7,6 +7,7 @@ and out raises them. So each step keeps a sample of the weights, which the next 
 
 import ctypes
 import math
+import weakref
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from wolfling.engine.plan import Plan
 from wolfling.methods import average
 
 _SAMPLE_SIZE = 196
-_NEVER_USUAL = 0.5
+_NEVER_USUAL = 0.25
 _BYTES = {2: np.uint16, 4: np.uint32, 8: np.uint64, 16: np.complex128}
 
 # A sample must cost little beside the step. So the watch takes the largest tensor and all that are
@@ -39,9 +40,9 @@ class ReloadWatch:
     def __init__(self) -> None:
         self.samples: dict[int, _Sample] = {}
         self._slot: tuple[int, str] | None = None  # One that depends on the weights, and whose.
-        self._slot_was: tuple[Tensor, int] | None = None
+        self._slot_was: tuple[weakref.ref[Tensor], int] | None = None
         self.has_samples = False
-        self._last_change = 0.0
+        self._change = self._last_change = 0.0  # Before this step, and before the last one.
 
     def choose(self, plan: Plan, has_coordinators: bool) -> None:
         """Decide which tensors to watch. The samples of those that stay are kept."""
@@ -67,22 +68,22 @@ class ReloadWatch:
         for sample in self.samples.values():
             sample.take()
         if (held := self._slot_in(tensors)) is not None:
-            self._slot_was = held, private.version(held)
-        self.has_samples = True
+            self._slot_was = weakref.ref(held), private.version(held)
+        self.has_samples, self._last_change = True, self._change
 
     def change(self, plan: Plan, tensors: StepTensors) -> float:
         """Return the most that a tensor has changed since the last step, as a share of its norm.
 
         A small change that comes before every step, such as noise, is part of the training.
         """
-        usual, self._last_change = min(3 * self._last_change, _NEVER_USUAL), 0.0
+        self._change = 0.0
         suspects = [p for p, sample in self.samples.items() if sample.may_have_changed()]
         if not suspects or self._was_state_loaded_too(tensors):
             return 0.0
         changes = np.zeros(len(plan.params))
         changes[suspects] = [self.samples[position].change() for position in suspects]
-        self._last_change = float(plan.add_over_shards(changes).max())
-        return self._last_change if self._last_change > usual else 0.0
+        self._change = float(plan.add_over_shards(changes).max())
+        return self._change if self._change > min(3 * self._last_change, _NEVER_USUAL) else 0.0
 
     def _slot_in(self, tensors: StepTensors) -> Tensor | None:
         state = self._slot and tensors.states[self._slot[0]]
@@ -93,19 +94,19 @@ class ReloadWatch:
         if self._slot_was is None or (held := self._slot_in(tensors)) is None:
             return False
         was, version = self._slot_was
-        return was is not held or private.version(held) != version
+        return was() is not held or private.version(held) != version
 
 
 def _dependent_slot(entry: Entry) -> str | None:
-    """If some of a tensor's state goes with its present weights, name a scalar of that state.
+    """If some of a tensor's state goes with its present weights, name a slot of that state.
 
-    A scalar stays the same object when the weights change their layout.
+    A scalar serves best, as it stays the same object when the weights change their layout.
     """
     method = entry.step.spec.method
     for slots in (method.slots if method.remembers_weights else {}, average.SLOTS):
         used = {slot.shape: name for name, slot in slots.items() if name in entry.step.slots}
         if "weights" in used:
-            return used["scalar"]
+            return used.get("scalar", used["weights"])
     return None
 
 
