@@ -18,6 +18,7 @@ from torch.autograd import forward_ad
 
 import wolfling as wf
 from wolfling.kernels.sparse import tiling
+from wolfling.kernels.sparse.caches import Caches
 from wolfling.kernels.sparse.job import MAX_DEPTH, OFFSET_UNIT
 from wolfling.kernels.sparse.window import MAX_TAPS, Window
 from wolfling.layers import SparseLayer
@@ -113,8 +114,8 @@ def test_offsets_fit_16_bits_on_the_widest_target():
     for height in (1, 2, 3, 5, 16, 32, 100, MAX_TAPS):
         for stride in range(1, min(height, 40) + 2):
             for width in (1, max(1, MAX_TAPS // height // 4), MAX_TAPS // height):
-                window = Window((height, width), (stride, 1))
-                channels, planes, pitch, *_ = tiling.Tiling(window, 999, 8, 1, lanes=16).packing
+                window, caches = Window((height, width), (stride, 1)), Caches(48 * 1024)
+                channels, planes, pitch, *_ = tiling.Tiling(window, 999, 8, 1, 16, caches).packing
                 assert 64 * (MAX_DEPTH + channels * planes * pitch) <= 2**16 * OFFSET_UNIT
 
 

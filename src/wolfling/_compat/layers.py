@@ -6,9 +6,14 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
+_keys_of = torch._C._dispatch_keys
+_transforms_active = torch._C._are_functorch_transforms_active
+_count_modes = torch._C._len_torch_dispatch_stack
+_is_tracing = torch._C._is_tracing
+
 
 def _dispatch_keys(x: Tensor) -> int:
-    return torch._C._dispatch_keys(x).raw_repr()
+    return _keys_of(x).raw_repr()
 
 
 def _ordinary_keys(inference: bool) -> int:
@@ -21,17 +26,24 @@ _ORDINARY = _ordinary_keys(False), _ordinary_keys(True)
 
 def is_in_memory(x: Tensor) -> bool:
     """Tell whether a tensor's numbers lie at its address, on the CPU, as its strides say."""
-    return torch._C._dispatch_keys(x).raw_repr() in _ORDINARY
+    return _dispatch_keys(x) in _ORDINARY
+
+
+def is_plain_call(x: Tensor) -> bool:
+    """`is_in_memory(x)`, and neither `is_transforming()` nor `is_watched()`, in half the time."""
+    if _transforms_active() or forward_ad._current_level >= 0 or _count_modes() or _is_tracing():
+        return False
+    return _keys_of(x).raw_repr() in _ORDINARY
 
 
 def is_transforming() -> bool:
     """Tell whether a transform of `torch.func`, or forward differentiation, is under way."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return _transforms_active() or forward_ad._current_level >= 0
 
 
 def is_watched() -> bool:
     """Tell whether a tracer or a dispatch mode, such as that of fake tensors, sees operations."""
-    return bool(torch._C._len_torch_dispatch_stack()) or torch._C._is_tracing()
+    return bool(_count_modes()) or _is_tracing()
 
 
 def sparse_tensors(layer: nn.Module) -> tuple[Any, Any, Any, Any]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
-from torch.overrides import has_torch_function_variadic
+from torch.overrides import has_torch_function_variadic as _is_overridden
 
 from wolfling import jit
 from wolfling._compat import layers as compat
@@ -18,6 +18,8 @@ from wolfling.layers import operators
 from wolfling.layers.gradients import Direct
 from wolfling.layers.lazy import LazyWeight
 from wolfling.layers.matrix import SparseMatrix
+
+_PLAIN = (Tensor, nn.Parameter)
 
 
 class SparseLayer(nn.Module):
@@ -123,11 +125,16 @@ def set_data(parameter: nn.Parameter, data: Tensor) -> None:
 
 
 class _Prepared(NamedTuple):
-    """A layer's `Product`, which is good while the `stamp` of its `indices` stays the same."""
+    """A layer's `Product`, which is good while its `stamp` stays the same.
 
-    stamp: tuple[Any, ...] = ()
-    indices: tuple[Tensor, ...] = ()
-    product: Product | None = None
+    Attributes:
+        product: None if the kernels cannot read the layer's tensors.
+        held: The memory of those tensors, so that no other can take their addresses.
+    """
+
+    stamp: tuple[Any, ...]
+    product: Product | None
+    held: list[Tensor]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # It holds addresses, so a copy of the layer makes its own.
@@ -153,12 +160,14 @@ class SparseProduct(SparseLayer):
     def _multiply(self, x: Tensor, *options: Any) -> Tensor:
         """Multiply `x`. The options are passed on to the methods below."""
         values, columns, row_starts, bias = tensors = compat.sparse_tensors(self)
-        if not is_compiling() and _can_call_kernels(x, values, bias):
-            stamp = (compat.stamp(columns, row_starts), self._settings())
+        is_plain = not is_compiling() and type(x) in _PLAIN and not _is_overridden(x, values, bias)
+        if is_plain and compat.is_plain_call(x) and not torch.is_autocast_enabled("cpu"):
+            addresses = values.data_ptr(), bias is not None and bias.data_ptr()
+            stamp = (addresses, compat.stamp(columns, row_starts), self._settings())
             prepared = self._prepared
             if prepared is None or prepared.stamp != stamp:
-                prepared = self._prepared = _Prepared(stamp, tensors[1:3], self._product())
-            if product := prepared.product:
+                prepared = self._prepared = self._prepare(stamp, tensors)
+            if (product := prepared.product) and x.dtype is torch.float32 and x.numel():
                 if torch.is_grad_enabled() and _needs_gradients(x, values, bias):
                     run = partial(self._with_kernels, product, x, values, bias, *options)
                     return Direct.apply(x, *tensors, *self._operator_arguments(*options), run)
@@ -173,11 +182,15 @@ class SparseProduct(SparseLayer):
             operators.check_input(x)
         return self._operator(x, *tensors, *self._operator_arguments(*options))
 
-    def _product(self) -> Product | None:
-        window = self._window()
-        if not (jit.available() and window.is_supported):
-            return None
-        return operators.product_of(self.matrix, self._channels, window)
+    def _prepare(self, stamp: tuple[Any, ...], tensors: tuple[Any, ...]) -> _Prepared:
+        values, columns, row_starts, bias = tensors
+        product, window = None, self._window()
+        are_readable = _is_readable(values) and (bias is None or _is_readable(bias))
+        if are_readable and jit.available() and window.is_supported:
+            matrix = SparseMatrix(values, columns, row_starts)
+            product = operators.product_of(matrix, self._channels, window)
+            product.check(values, bias)
+        return _Prepared(stamp, product, [part.detach() for part in tensors if part is not None])
 
     def _needs_dense_weight(self, x: Tensor) -> bool:
         if self.values.dtype != torch.float32 or not self.values.is_cpu or compat.is_transforming():
@@ -205,19 +218,10 @@ class SparseProduct(SparseLayer):
         raise NotImplementedError
 
 
-def _can_call_kernels(x: Tensor, values: Tensor, bias: Tensor | None) -> bool:
-    if has_torch_function_variadic(x, values, bias) or not isinstance(x, Tensor):
-        return False
-    if compat.is_transforming() or compat.is_watched() or torch.is_autocast_enabled("cpu"):
-        return False
-    if not compat.is_in_memory(x):
-        return False
-    return _has_floats(x) and _has_floats(values) and (bias is None or _has_floats(bias))
-
-
-def _has_floats(x: Tensor) -> bool:
+def _is_readable(x: Tensor) -> bool:
     """An empty tensor has no address, and nor has one whose memory was freed."""
-    return x.dtype is torch.float32 and x.is_cpu and x.data_ptr() != 0
+    is_plain = x.dtype is torch.float32 and compat.is_in_memory(x)
+    return is_plain and x.is_contiguous() and x.data_ptr() != 0
 
 
 def _needs_gradients(x: Tensor, values: Tensor, bias: Tensor | None) -> bool:

@@ -50,14 +50,18 @@ def check_input(x: Tensor) -> None:
 
 
 def _product(
-    matrix: SparseMatrix, channels: int, window: Window, *tensors: Tensor | None
+    matrix: SparseMatrix, bias: Tensor | None, channels: int, window: Window, *inputs: Tensor
 ) -> Product | DenseProduct:
-    given = [tensor for tensor in (matrix.values, *tensors) if tensor is not None]
-    for tensor in given:
+    vectors = [matrix.values] if bias is None else [matrix.values, bias]
+    for tensor in (*inputs, *vectors):
         check_input(tensor)
-    if jit.available() and all(tensor.numel() for tensor in given) and window.is_supported:
-        return product_of(matrix, channels, window)
-    return DenseProduct(matrix, channels, window)
+    are_readable = all(tensor.data_ptr() for tensor in (*inputs, *vectors))  # Empty ones have none.
+    are_readable &= all(vector.is_contiguous() for vector in vectors)
+    if not (are_readable and jit.available() and window.is_supported):
+        return DenseProduct(matrix, channels, window)
+    product = product_of(matrix, channels, window)
+    product.check(matrix.values, bias)
+    return product
 
 
 def _linear(
@@ -70,7 +74,7 @@ def _linear(
 ) -> Tensor:
     """`torch.nn.functional.linear` with a weight in compressed sparse rows."""
     matrix = SparseMatrix(values, columns, row_starts)
-    return _product(matrix, features, Window(), x, bias).linear(x, values, bias)
+    return _product(matrix, bias, features, Window(), x).linear(x, values, bias)
 
 
 def _fake_linear(x: Tensor, values: Tensor, columns: Tensor, row_starts: Tensor, *_: Any) -> Tensor:
@@ -89,7 +93,7 @@ def _conv2d(
 ) -> Tensor:
     """A convolution of a batch of images. `window` lists the pairs of a `Window`."""
     matrix = SparseMatrix(values, columns, row_starts)
-    product = _product(matrix, channels, Window.from_list(window), x, bias)
+    product = _product(matrix, bias, channels, Window.from_list(window), x)
     return product.convolve(x, values, bias, channels_last)
 
 
@@ -110,7 +114,7 @@ def _input_gradient(
 ) -> Tensor:
     """The gradient of a convolution's input, which has that `shape`."""
     matrix = SparseMatrix(values, columns, row_starts)
-    product = _product(matrix, shape[1], Window.from_list(window), dy)
+    product = _product(matrix, None, shape[1], Window.from_list(window), dy)
     return product.input_gradient(dy, values, (shape[2], shape[3]), channels_last)
 
 
@@ -124,7 +128,8 @@ def _values_gradient(
 ) -> Tensor:
     """The gradient of a convolution's values."""
     matrix = SparseMatrix(values, columns, row_starts)
-    return _product(matrix, x.shape[1], Window.from_list(window), x, dy).values_gradient(x, dy)
+    product = _product(matrix, None, x.shape[1], Window.from_list(window), x, dy)
+    return product.values_gradient(x, dy)
 
 
 def _fake_values_gradient(dy: Tensor, values: Tensor, *_: Any) -> Tensor:

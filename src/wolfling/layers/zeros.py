@@ -16,6 +16,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from wolfling.model.matrices import matrices
 
+_BY_CHANCE = 1e-5  # A large tensor that was never pruned may have such a share of zeros.
+
 _zeros_before_step = WeakIdKeyDictionary()
 """For each weight that has had a gradient since its last step, where its zeros are."""
 
@@ -63,7 +65,7 @@ def _is_pruned(weight: Tensor, padding_row: int | None) -> bool:
         return False
     nonzeros = int(weight.count_nonzero())
     padding = 0 if padding_row is None else int((weight[padding_row] == 0).sum())
-    return 0 < nonzeros < weight.numel() - padding
+    return nonzeros > 0 and weight.numel() - nonzeros - padding > _BY_CHANCE * weight.numel()
 
 
 def _mask_gradient(reference: weakref.ref[Tensor], gradient: Tensor | None) -> Tensor | None:

@@ -1,7 +1,8 @@
 """The LLVM modules of the sparse kernels. Each serves every layer and every shape.
 
-Threads run a *worker* function each, with the job, the worker's number and the entry point's other
-arguments, of which the last is the working memory.
+An entry point takes one array of int64: the addresses of its tensors, of which the last is the
+working memory, and then its job. Each thread calls a function with the job, the worker's number
+and those addresses.
 """
 
 from collections.abc import Iterator
@@ -27,7 +28,7 @@ _DEPTHS = range(1, MAX_DEPTH + 1)
 
 
 def write_products(lanes: int, registers: int) -> ir.Module:
-    """Write `run_tiles` and `run_row`, which take `(job, x, values, bias, y, scratch)`.
+    """Write `run_tiles` and `run_row`, which take `x, values, bias, y, scratch`.
 
     Args:
         lanes: The floats in one of the target's vectors.
@@ -40,7 +41,7 @@ def write_products(lanes: int, registers: int) -> ir.Module:
 
 
 def write_gradient(lanes: int, registers: int) -> ir.Module:
-    """Write `run_gradient(job, x, dy, totals, scratch)`. Each worker adds to totals of its own."""
+    """Write `run_gradient`, which takes `x, dy, totals, scratch`, with totals for each worker."""
     module = ir.Module("sparse_gradient")
     _write_entry(_write_gradient(module, lanes, registers), TileJob)
     return module
@@ -48,20 +49,18 @@ def write_gradient(lanes: int, registers: int) -> ir.Module:
 
 def _write_entry(work: Function, record: type) -> None:
     """Call `work` for each worker, on torch's threads. Its job starts with such a `record`."""
-    count, name = len(work.args) - 1, work.llvm.name
+    count, name = len(work.args) - 2, work.llvm.name
     each = Function(work.module, f"{name}_range", I64, I64, POINTER)
-    begin, end, shared = each.args
-    job, *tensors = (each.get(shared, POINTER, i) for i in range(count))
+    begin, end, call = each.args
+    tensors = [each.get(call, I64, i) for i in range(count)]
     with each.loop(begin, end) as worker:
-        each.call(work, job, worker, *tensors)
+        each.call(work, each.at(call, I64, count), worker, *tensors)
     each.finish()
 
-    entry = Function(work.module, f"run_{name}", *[POINTER] * count)
-    shared = entry.array(POINTER, count)
-    for i, argument in enumerate(entry.args):
-        entry.put(argument, shared, i)
-    workers = read_job(entry, record, entry.args[0]).work.workers
-    entry.share_out(each, workers, minimum(workers - 1, 1), shared)
+    entry = Function(work.module, f"run_{name}", POINTER)
+    (call,) = entry.args
+    workers = read_job(entry, record, entry.at(call, I64, count)).work.workers
+    entry.share_out(each, workers, minimum(workers - 1, 1), call)
     entry.finish()
 
 

@@ -5,12 +5,26 @@ Where channels are, as in a linear layer's rows, they are transposed. Any other 
 one number at a time. Four channels go together, so that few lines of the cache are in use at once.
 """
 
+from typing import NamedTuple
+
 from llvmlite import ir
 
 from wolfling.jit.function import Function
-from wolfling.jit.values import F32, I32, I64, POINTER, Value, maximum, minimum, vector, where
+from wolfling.jit.values import (
+    F32,
+    I1,
+    I32,
+    I64,
+    POINTER,
+    Value,
+    maximum,
+    minimum,
+    vector,
+    where,
+)
 from wolfling.kernels.sparse.job import QUAD, TileJob
 from wolfling.kernels.sparse.locating import RUN_STEPS, Run, Scratch, lane_step, read_job
+from wolfling.kernels.sparse.shuffles import from_quads, to_columns
 
 _AHEAD = 16  # Channels.
 
@@ -66,7 +80,7 @@ def _pack_lanes(
     transposed = _transposable(count, stride)
     with f.loop(0, transposed, QUAD) as channel:
         quads = [f.get(f.at(x, F32, channel), vector(F32, QUAD), index) for index in indices]
-        for i, value in enumerate(_transpose([_join(quads[i::QUAD]) for i in range(QUAD)])):
+        for i, value in enumerate(from_quads(quads)):
             f.put(where(is_inside, value, 0), home, (channel + i) * spacing)
     with f.loop(transposed, count) as channel:
         value = f.gather(f.at(x, F32, channel * stride), indices)
@@ -81,47 +95,71 @@ def write_unpack(module: ir.Module, lanes: int) -> Function:
     targets, floats = Scratch.at(f, start, job, lanes).targets, vector(F32, lanes)
     stride, spacing = job.output.channel_stride, depth * lanes
     transposed = _transposable(count, stride)
+    in_vectors = transposed & -lanes
     with f.loop(0, spacing, lanes) as slot:
         indices = [f.get(targets, I32, slot + lane).unsigned() for lane in range(lanes)]
-        with f.loop(0, transposed, QUAD) as first:
-            rows = [f.get(sums, floats, (first + i) * spacing + slot) for i in range(QUAD)]
-            rows = _transpose(rows)
-            for lane in reversed(range(lanes)):
-                square = lane - lane % QUAD
-                quad = rows[lane % QUAD].shuffle(range(square, square + QUAD))
-                f.put(quad, f.at(y, F32, first), indices[lane])
+        # Where a row's length is a power of two, narrow stores would evict each other's lines.
+        for begin, end, size in ((0, in_vectors, lanes), (in_vectors, transposed, QUAD)):
+            with f.loop(begin, end, size) as first:
+                rows = [f.get(sums, floats, (first + i) * spacing + slot) for i in range(size)]
+                for index, column in reversed([*zip(indices, to_columns(rows), strict=True)]):
+                    f.put(column, f.at(y, F32, first), index)
     with f.loop(transposed, count, QUAD) as first:
         channels = _quad(first, count)
-        homes = [f.at(sums, F32, channel * spacing) for channel in channels]
-        outputs = [f.at(y, F32, channel * stride) for channel in channels]
+        planes = [
+            _Plane(f.at(sums, F32, channel * spacing), f.at(y, F32, channel * stride))
+            for channel in channels
+        ]
         with f.loop(0, spacing, lanes) as slot:
-            _unpack_planes(f, homes, outputs, stride, targets, slot, lanes)
+            _unpack_planes(f, planes, stride, targets, slot, lanes)
     return f.finish(internal=True)
 
 
+class _Plane(NamedTuple):
+    """One channel's sums, and where that channel starts in the output."""
+
+    sums: Value
+    y: Value
+
+
 def _unpack_planes(
-    f: Function,
-    homes: list[Value],
-    outputs: list[Value],
-    stride: Value,
-    targets: Value,
-    slot: Value,
-    lanes: int,
+    f: Function, planes: list[_Plane], stride: Value, targets: Value, slot: Value, lanes: int
 ) -> None:
-    """A vector that a line's end breaks goes one lane at a time: masked stores are slow on AMD."""
-    start = f.get(targets, I32, slot).unsigned()
-    in_line = f.get(targets, vector(I32, lanes), slot) - f.lane_numbers(lanes) == start
-    for y in outputs:  # Another core may hold the line, and stores alone would wait one by one.
+    """Write one vector of each channel. The end of a line may break it."""
+    start, indices = f.get(targets, I32, slot), f.get(targets, vector(I32, lanes), slot)
+    origins = indices - f.lane_numbers(lanes)
+    for _, y in planes:  # Another core may hold the line, and stores alone would wait one by one.
         f.prefetch(f.at(y, F32, start + stride * _AHEAD), write=True)
-    with f.if_else(in_line.bitmask() == 2**lanes - 1) as (unbroken, broken):
+
+    def put_vectors(origin: Value, mask: Value | None = None) -> None:
+        for sums, y in planes:
+            f.put(f.get(sums, vector(F32, lanes), slot), y, origin, mask)
+
+    def put_runs() -> None:
+        is_real = indices != indices.shuffle([0, *range(lanes - 1)])
+        left = f.variable(is_real.bitmask() | 1)
+        with f.loop_while(lambda: left.value != 0):
+            origin = origins.lane(left.value.trailing_zeros())
+            bits = (origins == origin).bitmask() & left.value
+            put_vectors(origin, bits.to(ir.IntType(lanes)).view(vector(I1, lanes)))
+            left.value ^= bits
+
+    def put_lanes() -> None:
+        for lane in (slot + i for i in reversed(range(lanes))):
+            index = f.get(targets, I32, lane).unsigned()
+            for sums, y in planes:
+                f.put(f.get(sums, F32, lane), y, index)
+
+    # Before AVX-512, masked stores are slow on AMD, and Arm has none.
+    has_runs = (stride != 1) & (lanes == 16)
+    with f.if_else((origins != start).bitmask() == 0) as (unbroken, broken):
         with unbroken:
-            for home, y in zip(homes, outputs, strict=True):
-                f.put(f.get(home, vector(F32, lanes), slot), y, start)
-        with broken:
-            for lane in (slot + i for i in reversed(range(lanes))):
-                index = f.get(targets, I32, lane).unsigned()
-                for home, y in zip(homes, outputs, strict=True):
-                    f.put(f.get(home, F32, lane), y, index)
+            put_vectors(start)
+        with broken, f.if_else(has_runs) as (in_runs, in_lanes):
+            with in_runs:
+                put_runs()
+            with in_lanes:
+                put_lanes()
 
 
 def _quad(first: Value, count: Value) -> list[Value]:
@@ -131,29 +169,3 @@ def _quad(first: Value, count: Value) -> list[Value]:
 
 def _transposable(count: Value, stride: Value) -> Value:
     return where(stride == 1, count & -QUAD, 0)
-
-
-def _join(parts: list[Value]) -> Value:
-    while len(parts) > 1:
-        lanes = range(2 * parts[0].lanes)
-        parts = [
-            low.shuffle(lanes, high) for low, high in zip(parts[::2], parts[1::2], strict=True)
-        ]
-    return parts[0]
-
-
-def _transpose(rows: list[Value]) -> list[Value]:
-    """Transpose each 4 × 4 square of four vectors, by interleaving them twice."""
-    for _ in range(2):
-        rows = [part for i in (0, 1) for part in interleave(rows[i], rows[i + 2])]
-    return rows
-
-
-def interleave(a: Value, b: Value) -> tuple[Value, Value]:
-    """Return `a0 b0 a1 b1` and `a2 b2 a3 b3` for every four lanes."""
-    squares, sides = range(0, a.lanes, QUAD), (0, a.lanes)
-    low, high = (
-        a.shuffle([square + i + side for square in squares for i in pair for side in sides], b)
-        for pair in ((0, 1), (2, 3))
-    )
-    return low, high

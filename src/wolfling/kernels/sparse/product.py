@@ -1,6 +1,7 @@
 """Runs the kernels for one pattern, and remembers what it worked out for each shape of input."""
 
 import ctypes
+import struct
 import threading
 from collections.abc import Callable
 from functools import cache, cached_property
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from wolfling.jit import threads
+from wolfling.kernels.sparse.caches import host_caches
 from wolfling.kernels.sparse.job import QUAD, Arrays, Images, RowJob, TileJob, Work, to_bytes
 from wolfling.kernels.sparse.pattern import Pattern
 from wolfling.kernels.sparse.schedule import Schedule, make_schedule
@@ -22,12 +24,13 @@ MAX_ENTRIES = 2**31 - 1
 
 _MAX_ROW = 2**16 - 1  # The kernel for one row holds columns in 16 bits.
 _REMEMBERED_SHAPES = 512
+_pack_four, _pack_five = struct.Struct("4Q").pack, struct.Struct("5Q").pack
 
 
 class Launch(NamedTuple):
     """A kernel with its job, the floats of working memory that it needs, and its output's form."""
 
-    kernel: Callable[..., None]
+    kernel: Callable[[bytes], None]
     job: bytes
     scratch: int
     shape: tuple[int, ...]
@@ -37,18 +40,30 @@ class Launch(NamedTuple):
 class Product:
     """A matrix with a valid pattern, as a linear layer or as a convolution.
 
-    The values and the bias come with each call, and are read where they are. Every tensor must be
-    an ordinary one of float32 on the CPU, and inputs must not be empty. Shapes are checked here.
+    The values and the bias come with each call, and are read where they are. They must have passed
+    `check`. Every tensor must be an ordinary one of float32 on the CPU, and none may be empty.
     """
 
     def __init__(self, pattern: Pattern, window: Window) -> None:
         self.pattern, self.window = pattern, window
         self.channels, self.outputs = pattern.width // window.taps, pattern.height
-        self._vector_shapes = (pattern.nonzeros,), (self.outputs,)
         self._no_bias = torch.zeros(self.outputs, dtype=torch.float32, device="cpu")
-        self._tiling = Tiling(window, self.channels, self.outputs, pattern.nonzeros, _host().lanes)
+        sizes = self.channels, self.outputs, pattern.nonzeros
+        self._tiling = Tiling(window, *sizes, _host().lanes, host_caches())
         self._launches: dict[tuple[Any, ...], Launch] = {}
         self._in_use: list[Schedule] = []  # Jobs point to them, and racing threads may make two.
+
+    def check(self, values: Tensor, bias: Tensor | None) -> None:
+        """Raise `ValueError` unless the kernels can read these."""
+        for name, tensor, size in (
+            ("values", values, self.pattern.nonzeros),
+            ("bias", bias, self.outputs),
+        ):
+            if tensor is not None and (tensor.shape != (size,) or not tensor.is_contiguous()):
+                raise ValueError(
+                    f"This layer's {name} must be a vector of {size} numbers, not of shape "
+                    f"{tuple(tensor.shape)}. To change the pattern, convert a dense layer."
+                )
 
     def linear(self, x: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
         key = (x.shape, x.stride(), threads.count())
@@ -110,21 +125,16 @@ class Product:
             launch = self._remember(key, "gradient", job, totals)
         totals = x.new_zeros(launch.shape)
         scratch = _scratch.at_least(launch.scratch)
-        launch.kernel(launch.job, x.data_ptr(), dy.data_ptr(), totals.data_ptr(), scratch)
+        addresses = _pack_four(x.data_ptr(), dy.data_ptr(), totals.data_ptr(), scratch)
+        launch.kernel(addresses + launch.job)
         return (totals[0] if len(totals) == 1 else totals.sum(0)).index_select(0, self._slots)
 
     def _run(self, launch: Launch, x: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
+        kernel, job, floats, shape, strides = launch
         bias = self._no_bias if bias is None else bias
-        if (values.shape, bias.shape) != self._vector_shapes:
-            raise ValueError(
-                f"This layer has {self.pattern.nonzeros} nonzeros and {self.outputs} outputs, but "
-                f"values of shape {tuple(values.shape)} and a bias of shape {tuple(bias.shape)}."
-            )
-        values, bias = values.contiguous(), bias.contiguous()
-        kernel, job, scratch, shape, strides = launch
-        y = x.new_empty_strided(shape, strides)
-        memory = _scratch.at_least(scratch)
-        kernel(job, x.data_ptr(), values.data_ptr(), bias.data_ptr(), y.data_ptr(), memory)
+        y, memory = x.new_empty_strided(shape, strides), _scratch.at_least(floats)
+        addresses = x.data_ptr(), values.data_ptr(), bias.data_ptr(), y.data_ptr(), memory
+        kernel(_pack_five(*addresses) + job)
         return y
 
     def _check_channels(self, x: Tensor, channels: tuple[int, ...]) -> None:
@@ -236,9 +246,8 @@ def _host() -> Any:
 
 
 @cache
-def _kernel(name: str) -> Callable[..., None]:
-    pointers = [ctypes.c_void_p] * (4 if name == "gradient" else 5)
-    return _compiled(name == "gradient").function(f"run_{name}", ctypes.c_char_p, *pointers)
+def _kernel(name: str) -> Callable[[bytes], None]:
+    return _compiled(name == "gradient").function(f"run_{name}", ctypes.c_char_p)
 
 
 @cache

@@ -21,8 +21,10 @@ from wolfling.jit.values import (
     vector,
 )
 from wolfling.kernels.sparse.job import OFFSET_UNIT, QUAD
-from wolfling.kernels.sparse.packing import interleave
-from wolfling.kernels.sparse.schedule import BUNDLE, BUNDLE_WORDS, LOOKAHEAD
+from wolfling.kernels.sparse.schedule import BUNDLE, BUNDLE_WORDS
+from wolfling.kernels.sparse.shuffles import sum_lanes
+
+_PAIR_REGISTERS = BUNDLE  # What the pairs of weights take beside the sums.
 
 
 @dataclass
@@ -42,16 +44,18 @@ class Bundle:
     def row(self, member: int) -> Value:
         return self.f.get(self.record, I32, member).unsigned()
 
-    def values(self, values: Value, member: int, ahead: int = 0) -> Value:
-        """Point to a member's first value, in this bundle or in one that is `ahead` of it."""
-        index = self.f.get(self.record, I32, ahead * BUNDLE_WORDS + BUNDLE + member)
-        return self.f.at(values, F32, index.unsigned())
+    def values(self, values: Value, member: int) -> Value:
+        """Point to a member's first value."""
+        return self.f.at(values, F32, self.f.get(self.record, I32, BUNDLE + member).unsigned())
 
     def offsets(self, step: Operand, members: range) -> list[Value]:
-        """Load some members' 16-bit offsets as one word. Every target is little-endian."""
-        first = self.f.at(self.all_offsets, I16, self.slot + members[0])
-        word = self.f.get(self.f.at(first, I16, step * BUNDLE), ir.IntType(16 * len(members)))
-        return [(word.unsigned() >> 16 * i) & 0xFFFF for i in range(len(members))]
+        return self.offsets_at(step * BUNDLE + members[0], len(members))
+
+    def offsets_at(self, slot: Operand, count: int) -> list[Value]:
+        """Load up to four 16-bit offsets as one word. Every target is little-endian."""
+        first = self.f.at(self.f.at(self.all_offsets, I16, self.slot), I16, slot)
+        word = self.f.get(first, ir.IntType(16 * count)).unsigned()
+        return [(word >> 16 * i) & 0xFFFF for i in range(count)]
 
 
 @contextmanager
@@ -91,40 +95,48 @@ def write_multiply(module: ir.Module, lanes: int, registers: int, depth: int) ->
     """`multiply(cell, bundles, offsets, inputs, sums, values, bias, rows)` adds to a tile's sums.
 
     Each nonzero is one broadcast and `depth` multiply-adds from aligned memory. In a chunk's first
-    cell, `rows` is how many biases there are, and the sums start at those. Later it is 0.
+    cell, `rows` is how many biases there are, and the sums start from those. Later it is 0.
     """
     f = Function(module, f"multiply_{depth}", *[POINTER] * 7, I64)
     cell, bundles, offsets, inputs, sums, values, bias, rows = f.args
     floats = vector(F32, lanes)
 
     def multiply(bundle: Bundle, members: range) -> None:
+        totals = [[f.variable(0, floats) for _ in range(depth)] for _ in members]
+        weights = [bundle.values(values, member) for member in members]
+
+        def take_steps(first: Operand, count: Value, stride: int) -> None:
+            def operands(i: Value) -> Iterator[tuple[Value, Iterator[Value]]]:
+                step = first + i * stride
+                steps = [bundle.offsets(step + k, members) for k in range(stride)]
+                for own, own_offsets in zip(weights, zip(*steps, strict=True), strict=True):
+                    loaded = f.get(own, vector(F32, stride), step)
+                    for k, offset in enumerate(own_offsets):
+                        yield loaded.shuffle([k] * lanes), _tile_at(f, inputs, offset, depth, lanes)
+
+            accumulate(f, [row for row in totals for _ in range(stride)], count, operands)
+
+        if registers - len(members) * depth > _PAIR_REGISTERS:
+            # Loads are the limit, so a row fetches two weights with one.
+            take_steps(0, bundle.length // 2, stride=2)
+            take_steps(bundle.length & -2, bundle.length & 1, stride=1)
+        else:
+            take_steps(0, bundle.length, stride=1)
+
+        # What the sums start from is added last, so that the loop need not wait for it.
         homes = [f.at(sums, F32, bundle.row(member) * depth * lanes) for member in members]
-        totals = [[Variable(f, floats) for _ in range(depth)] for _ in members]
         with f.if_else(rows > 0) as (fresh, begun):
             with fresh:
-                for member, row in zip(members, totals, strict=True):
+                for member, home, row in zip(members, homes, totals, strict=True):
                     start = f.get(bias, F32, minimum(bundle.row(member), rows - 1))
-                    for total in row:
-                        total.value = start
+                    for j, total in enumerate(row):
+                        f.put(total.value + start, home, j * lanes)
             with begun:
                 for home, row in zip(homes, totals, strict=True):
                     for j, total in enumerate(row):
-                        total.value = f.get(home, floats, j * lanes)
-        weights = [bundle.values(values, member) for member in members]
-
-        def operands(step: Value) -> Iterator[tuple[Value, Iterator[Value]]]:
-            for own, offset in zip(weights, bundle.offsets(step, members), strict=True):
-                yield f.get(own, F32, step).to(floats), _tile_at(f, inputs, offset, depth, lanes)
-
-        accumulate(f, totals, bundle.length, operands)
-        for home, row in zip(homes, totals, strict=True):
-            for j, total in enumerate(row):
-                f.put(total.value, home, j * lanes)
+                        f.put(total.value + f.get(home, floats, j * lanes), home, j * lanes)
 
     with each_bundle(f, cell, bundles, offsets) as bundle:
-        for member in range(BUNDLE):  # The processor cannot guess where sorted rows lie.
-            upcoming = bundle.values(values, member, ahead=LOOKAHEAD)
-            f.prefetch(f.at(upcoming, F32, bundle.length))
         for members in _side_by_side(registers - 2, depth):
             multiply(bundle, members)
     return f.finish(internal=True)
@@ -157,31 +169,25 @@ def write_correlate(module: ir.Module, lanes: int, registers: int, depth: int) -
 
 
 def multiply_row(f: Function, bundle: Bundle, x: Value, values: Value) -> Value:
-    """Return a bundle's products with one row of input. Its length is a multiple of `QUAD`."""
-    members, quad = range(BUNDLE), vector(F32, QUAD)
+    """Return a bundle's products with one row of input. Its schedule has runs of `QUAD` slots."""
+    members = range(BUNDLE)
     weights = [bundle.values(values, member) for member in members]
-    totals = [[f.variable(0, quad)] for _ in members]
 
-    def operands(step: Value) -> Iterator[tuple[Value, list[Value]]]:
-        for pair in (members[:2], members[2:]):
-            offsets = [bundle.offsets(QUAD * step + i, pair) for i in range(QUAD)]
-            for member, columns in zip(pair, zip(*offsets, strict=True), strict=True):
-                yield f.get(weights[member], quad, QUAD * step), [f.gather(x, columns)]
+    def take_steps(first: Operand, count: Value, stride: int) -> Value:
+        totals = [[f.variable(0, vector(F32, stride))] for _ in members]
 
-    accumulate(f, totals, bundle.length // QUAD, operands)
-    return sum_lanes([total.value for (total,) in totals])
+        def operands(i: Value) -> Iterator[tuple[Value, list[Value]]]:
+            step = first + i * stride
+            for member, own in enumerate(weights):
+                runs = ((step + k) * BUNDLE + member * QUAD for k in range(0, stride, QUAD))
+                columns = [column for run in runs for column in bundle.offsets_at(run, QUAD)]
+                yield f.get(own, vector(F32, stride), step), [f.gather(x, columns)]
 
+        accumulate(f, totals, count, operands)
+        return sum_lanes([total.value for (total,) in totals])
 
-def sum_lanes(vectors: list[Value]) -> Value:
-    """Return a vector with the sum of each of one, two or four vectors."""
-    count = len(vectors)
-    while half := len(vectors) // 2:
-        pairs = (interleave(vectors[i], vectors[i + half]) for i in range(half))
-        vectors = [low + high for low, high in pairs]
-    (total,) = vectors
-    while (half := total.lanes // 2) >= count:
-        total = total.shuffle(range(half)) + total.shuffle(range(half, 2 * half))
-    return total
+    pairs, odd = divmod(bundle.length // QUAD, 2)
+    return take_steps(0, pairs, 2 * QUAD) + take_steps(pairs * 2 * QUAD, odd, QUAD)
 
 
 def _dot(first: list[Value], second: list[Value]) -> Value:

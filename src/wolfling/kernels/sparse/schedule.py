@@ -21,9 +21,6 @@ BUNDLE = 4
 
 BUNDLE_WORDS = 2 * BUNDLE + 1
 
-LOOKAHEAD = 4
-"""How many bundles ahead a kernel may look, to bring their values into the cache."""
-
 
 class Schedule(NamedTuple):
     """Arrays that the kernels read.
@@ -45,15 +42,15 @@ class Schedule(NamedTuple):
 
 
 def make_schedule(
-    pattern: Pattern, offsets: np.ndarray, chunk: int, multiple: int = 1
+    pattern: Pattern, offsets: np.ndarray, chunk: int, run: int = 1
 ) -> tuple[Schedule, np.ndarray]:
     """Return the schedule of a valid pattern, and the slot of each of its nonzeros.
 
     Args:
         offsets: Where the input of each column of a slab lies. Its length is that of a slab.
         chunk: Rows in a chunk, a multiple of `BUNDLE`.
-        multiple: What the length of every bundle must be a multiple of. The pattern must have
-            enough nonzeros to fill its longest row up to that.
+        run: How many slots of one row lie together, a power of two. Lengths are rounded up to it,
+            and the pattern must have as many nonzeros as its longest row then has slots.
     """
     slab, column = np.divmod(pattern.columns.astype(np.int32), len(offsets))
     chunk_of, row = np.divmod(pattern.rows(), chunk)
@@ -69,7 +66,7 @@ def make_schedule(
 
     order = np.argsort(-counts.reshape(cell_count, chunk), kind="stable")
     members = (order + chunk * np.arange(cell_count)[:, None]).reshape(cell_count, -1, BUNDLE)
-    lengths = -(-counts[members[..., 0]] // multiple) * multiple
+    lengths = -(-counts[members[..., 0]] // run) * run
     is_kept = lengths > 0
     is_kept[spans[:, 2]] = True
     totals = np.stack([is_kept.sum(1), BUNDLE * lengths.sum(1)], 1)
@@ -80,13 +77,14 @@ def make_schedule(
     first_values = np.minimum(first_values[members], pattern.nonzeros - lengths)
     bundles = np.concatenate([members % chunk, first_values, lengths], 1).astype(np.int32)
 
-    first_slots = BUNDLE * (np.cumsum(lengths, 0) - lengths) + np.arange(BUNDLE)
-    shifts = np.zeros(len(counts), np.int64)
-    shifts[members] = first_slots - BUNDLE * first_values
-    slots = shifts[segment] + BUNDLE * np.arange(pattern.nonzeros)
+    first_slots, shifts = np.zeros((2, len(counts)), np.int64)
+    first_slots[members] = BUNDLE * (np.cumsum(lengths, 0) - lengths) + run * np.arange(BUNDLE)
+    shifts[members] = first_values
+    steps = np.arange(pattern.nonzeros) - shifts[segment]
+    slots = first_slots[segment] + BUNDLE * steps - (BUNDLE - 1) * (steps & (run - 1))
     slot_offsets = np.zeros(cells[-1, 1], offsets.dtype)
     slot_offsets[slots] = offsets[column]
-    return Schedule(spans, cells, np.pad(bundles, ((0, LOOKAHEAD), (0, 0))), slot_offsets), slots
+    return Schedule(spans, cells, bundles, slot_offsets), slots
 
 
 def _spans(slabs: np.ndarray, chunk_starts: np.ndarray) -> np.ndarray:

@@ -8,6 +8,8 @@ Where the kernel's rows overlap, a tile's vectors are successive lines of a *ban
 They then share their inputs: a 3 × 3 kernel packs three *planes*, one for each of its columns,
 with a *halo* of two more lines, in place of nine. Otherwise each tap has a plane of its own, and a
 tile is simply the next positions. A *site* is the position of a lane in its tile's first vector.
+
+A *panel* is some chunks of rows that share one packing. Their sums stay in the second-level cache.
 """
 
 import math
@@ -17,6 +19,7 @@ from functools import cached_property
 
 import numpy as np
 
+from wolfling.kernels.sparse.caches import Caches
 from wolfling.kernels.sparse.job import (
     MAX_DEPTH,
     OFFSET_UNIT,
@@ -34,18 +37,14 @@ from wolfling.kernels.sparse.job import (
 from wolfling.kernels.sparse.schedule import BUNDLE
 from wolfling.kernels.sparse.window import Window
 
-SLAB_BYTES = 28 * 1024
-"""A packed slab all but fills the usual first-level cache, of 32 KiB."""
-
-PANEL_BYTES = 128 * 1024
-"""The sums of a *panel* of chunks, which share one packing, stay in the second-level cache."""
-
 CHUNK = 256
 """The most rows in a chunk."""
 
 FLAT_DEPTH = 4
 """The most vectors in a tile without bands. More would leave too few channels in a slab."""
 
+_SLAB_SHARE = 7 / 8  # Of the first-level cache.
+_PANEL_SHARE = 1 / 2  # Of the second.
 _WORK_PER_THREAD = 12_000  # About as many cycles, which pay for waking a thread.
 
 
@@ -58,6 +57,7 @@ class Tiling:
     outputs: int
     nonzeros: int
     lanes: int
+    caches: Caches
 
     @cached_property
     def is_banded(self) -> bool:
@@ -76,7 +76,7 @@ class Tiling:
         if (MAX_DEPTH + QUAD * planes * pitch) * vector_bytes > 2**16 * OFFSET_UNIT:
             channels = 1
         else:
-            fitting = SLAB_BYTES // (planes * pitch * vector_bytes)
+            fitting = int(_SLAB_SHARE * self.caches.first) // (planes * pitch * vector_bytes)
             channels = _even_part(self.channels, max(fitting, QUAD), QUAD)
         return Packing(channels, planes, pitch, halo, skips_repeats=False)
 
@@ -107,7 +107,9 @@ class Tiling:
         cut = min(cuts, key=lambda cut: self._cycles(cut, workers))
 
         sums = self.chunk * _ceil(cut.vectors, cut.tiles) * self.lanes
-        panel = _even_part(self.chunks, max(PANEL_BYTES // (4 * sums), 1), 1)
+        panel = _even_part(
+            self.chunks, max(int(_PANEL_SHARE * self.caches.second) // (4 * sums), 1), 1
+        )
         scratch = self._floats_to_pack(self.packing) + panel * sums
         workers = min(workers, cut.tiles * self.chunks)
         work = Work(self.chunk, self.chunks, panel, workers, in_pages(scratch))
