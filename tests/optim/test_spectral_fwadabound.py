@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from support import feed, identical, noise, parameters
+from support import feed, identical, noise, parameters, params_of
 from torch import float64, nn
 
 import wolfling as wf
@@ -110,9 +110,41 @@ def test_the_first_step_leaves_a_trained_model_nearly_as_it_was():
     model = network()
     train(model, torch.optim.Adam(model.parameters(), 1e-2), 100)
     before = copy.deepcopy(model)
-    train(model, wf.SpectralFWAdaBound(model), 1)
+    train(model, wf.SpectralFWAdaBound(model, lr=0.04), 1)
     for old, new in ((before[1], model[1]), (before[3], model[3])):
         assert 0 < spectral_norm(new.weight - old.weight) < 0.03 * spectral_norm(old.weight)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        lambda model: model,
+        nn.Module.parameters,
+        nn.Module.named_parameters,
+        lambda model: (param for param in model.parameters()),
+        lambda model: list(model.named_parameters()),
+        lambda model: [{"params": model[:2].parameters()}, {"params": model[2:].parameters()}],
+    ],
+)
+def test_the_default_rate_fine_tunes_a_trained_model(given):
+    model = network()
+    assert wf.SpectralFWAdaBound(given(model)).defaults["lr"] == 0.04
+    before = train(model, torch.optim.Adam(model.parameters(), 1e-2), 100)
+    optimizer = wf.SpectralFWAdaBound(given(model))
+    assert optimizer.defaults["lr"] == 0.001
+    assert len(params_of(optimizer)) == 6
+    assert np.mean(train(model, optimizer, 100)[-20:]) < np.mean(before[-20:])
+
+
+@pytest.mark.parametrize(
+    "start", [nn.init.orthogonal_, nn.init.xavier_normal_, nn.init.zeros_, nn.init.eye_]
+)
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_no_usual_start_looks_trained(start, device):
+    model = network()
+    for layer in model[1::2]:
+        start(layer.weight)
+    assert wf.SpectralFWAdaBound(model.to(device)).defaults["lr"] == 0.04
 
 
 @pytest.mark.parametrize(("state_dtype", "most"), [(torch.float32, 4.5), (torch.int8, 1.3)])

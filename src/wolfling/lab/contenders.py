@@ -73,8 +73,9 @@ class Contender:
         is_bound = isinstance(self.optimizer, partial) and "lr" in self.optimizer.keywords
         if "lr" in self.options or is_bound or rate is None:
             return self
-        has_default = isinstance(rate.default, int | float) and rate.default > 0
-        return self.at(lr=Search(rate.default) if has_default else Search())
+        default = getattr(self.optimizer, "usual_lr", rate.default)
+        has_default = isinstance(default, int | float) and default > 0
+        return self.at(lr=Search(default) if has_default else Search())
 
 
 def parameters(function: MakeOptimizer) -> Mapping[str, inspect.Parameter]:

@@ -1,12 +1,13 @@
 """The optimizers that were designed around a Frank-Wolfe step."""
 
 from dataclasses import replace
-from typing import Literal, Unpack
+from typing import ClassVar, Literal, Unpack
 
 from torch import nn
 from torch.optim.optimizer import ParamsT
 
 from wolfling.model.examples import Example
+from wolfling.optim import pretrained
 from wolfling.optim.base import Optimizer
 from wolfling.optim.model_groups import ModelGroup
 from wolfling.optim.muon_groups import muon_groups, transposed_groups
@@ -113,7 +114,8 @@ class SpectralFWAdaBound(Optimizer):
             [`muon_groups`][wolfling.muon_groups], or those groups. Among other parameters and
             groups, every tensor with two or more dimensions gets a ball, even an embedding, unless
             its group has `constraint=None`.
-        lr: The paper's `final_lr`. It is the one option to tune. Fine-tuning needs far less.
+        lr: The paper's `final_lr`, and the one option to tune. By default it is 0.04, or 0.001 if
+            the matrices' singular values show that they have been trained already.
         betas: The decay rates of `u` and of Adam's second moment.
         eps: Added to Adam's denominator. It is small enough to leave the loss's scale free.
         weight_decay: Adds this multiple of the weights to the gradient. The balls already shrink
@@ -135,11 +137,13 @@ class SpectralFWAdaBound(Optimizer):
     """
 
     rule = frank_wolfe.spectral_fwadabound
+    usual_lr: ClassVar[float] = 0.04
+    fine_tuning_lr: ClassVar[float] = 0.001
 
     def __init__(
         self,
         params: nn.Module | ParamsT,
-        lr: Rate = 0.04,
+        lr: Rate | None = None,
         betas: Betas = (0.8, 0.95),
         eps: float = 1e-15,
         weight_decay: float = 0,
@@ -155,6 +159,9 @@ class SpectralFWAdaBound(Optimizer):
             params = _groups_with_balls(params, example, ball)
         elif example is not None:
             raise ValueError("example= needs the model itself, in place of its parameters")
+        if lr is None:
+            params, tensors = pretrained.peek(params)
+            lr = self.fine_tuning_lr if pretrained.look_trained(tensors) else self.usual_lr
         super().__init__(
             params,
             lr=lr,
