@@ -46,10 +46,11 @@ def test_compare_learns_digits_on_the_fused_path(results, tmp_path):
     ]
     adamw, *others = found["tables"]["Time to the baseline's score"]
     reached = [row for row in others if row["steps"]]
+    target = found["data"][0]["runs"][0]["epochs"][-1]["validation"]["accuracy"]
     assert reached
     for row in reached:
         assert row["speed-up"] == pytest.approx(adamw["time (s)"]["mean"] / row["time (s)"]["mean"])
-        assert row["validation accuracy"]["mean"] >= adamw["validation accuracy"]["mean"]
+        assert row["validation accuracy"]["mean"] >= target
     assert all(row["accuracy"]["mean"] > 70 and row["back end"] == FASTEST for row in rows)
     assert rows[3]["state (bytes)"] == pytest.approx(12 * 50_826, rel=0.01)
 

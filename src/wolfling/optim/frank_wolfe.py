@@ -30,7 +30,7 @@ class FWAdaBound(Optimizer):
     that is close to momentum SGD with a bounded step.
 
     Args:
-        params: The tensors to train, or groups of them.
+        params: A model, the tensors to train, or groups of them.
         lr: The learning rate.
         betas: The decay rates of `u` and `d`.
         eps: Added to the denominator, to keep it above 0.
@@ -58,7 +58,7 @@ class FWAdaBound(Optimizer):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: nn.Module | ParamsT,
         lr: Rate = 1e-3,
         betas: Betas = (0.9, 0.999),
         eps: float = 1e-8,
@@ -212,7 +212,7 @@ class SFW(Optimizer):
     `lmo(m)` is the point of the set that lies furthest against `m`.
 
     Args:
-        params: The tensors to train, or groups of them.
+        params: A model, the tensors to train, or groups of them.
         lr: The learning rate.
         momentum: The decay rate of `m`.
         rescale: `"gradient"` takes `γ = min(1, lr·‖m‖/‖w − x‖)`. None takes `γ = lr`, which on a
@@ -236,7 +236,7 @@ class SFW(Optimizer):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: nn.Module | ParamsT,
         lr: Rate = 0.1,
         momentum: float = 0.9,
         *,
