@@ -191,6 +191,6 @@ def _explained(error: Exception) -> str:
     line = f" at {frames[-1].filename}:{frames[-1].lineno}: `{frames[-1].line}`" if frames else ""
     reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
     return (
-        f"torch.export cannot trace the model{line} ({reason}). A branch, a loop or a size must "
-        "not depend on the values in a tensor: use torch.where, or a mask."
+        f"torch.export cannot trace the model{line} ({reason}). If a branch, a loop or a size "
+        "depends on the values in a tensor, use torch.where or a mask."
     )

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from statistics import median
 from typing import Any
 
@@ -102,7 +103,7 @@ class Checker:
 
     def run_original(self, tensors: Sequence[Tensor], calls: int) -> list[list[Tensor]]:
         example = self.signature.example_with(tensors)
-        with keeping_state(self.model), probing(self.model):
+        with keeping_state(self.model), probing(self.model), _without_nested_tensors():
             return [_tensors_in(call(self.model, example)) for _ in range(calls)]
 
     def has_hidden_state(self) -> bool:
@@ -121,6 +122,17 @@ class Checker:
             times.append(time.perf_counter() - start)
         self.exported.reset()
         return median(times)
+
+
+@contextmanager
+def _without_nested_tensors() -> Iterator[None]:
+    """Make torch's transformers compute their padded positions, as in training and in a trace."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
 
 
 def _other_sizes(free: Sequence[Free]) -> Iterator[dict[Free, int]]:

@@ -62,12 +62,17 @@ class Compilation:
 
     def run(self) -> Exported:
         """Export with as many free sizes as the model allows."""
-        errors = []
+        errors: list[ExportError] = []
         for freedom in freedoms(self.model, self.signature, self.requests):
             try:
-                return self.export_with(freedom)
+                result = self.export_with(freedom)
             except ExportError as error:
                 errors.append(error)
+            else:
+                if errors:
+                    message = f"A first size stays as in the example. With it free: {errors[0]}"
+                    warnings.warn(message, stacklevel=3)
+                return result
         raise errors[0]
 
     def export_with(self, freedom: Freedom) -> Exported:

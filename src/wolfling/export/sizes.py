@@ -50,6 +50,8 @@ def simplified(size: Size) -> Size:
 
 @lru_cache(maxsize=4096)
 def _expanded(size: Size) -> Size:
+    if not isinstance(size, sympy.Expr):  # It is a condition.
+        return size
     size = sympy.expand(size)
     return int(size) if size.is_Integer else size
 

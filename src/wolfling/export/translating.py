@@ -56,12 +56,13 @@ class _Translation:
             graph.origin = origin_of(node)
             try:
                 self.values[node] = self.value_of(node)
-            except Unsupported as reason:
+            except Exception as error:  # A rule may not foresee every form of its operation.
+                reason = error if isinstance(error, Unsupported) else f"in this form ({error!r})"
                 operation = f"{_name_of(node)} {reason}".strip()
                 raise ExportError(
                     f"export cannot compile {operation}, in {origin_of(node, in_full=True)}. "
                     "Write that part in other operations, or leave it outside the exported model."
-                ) from None
+                ) from error
         graph.origin = "the model's output"
         for node in trace.outputs:
             array = self.array_of(node)
