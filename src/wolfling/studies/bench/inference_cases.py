@@ -1,12 +1,15 @@
-"""The layers and models that sparse inference is timed on. Their weights are random."""
+"""The layers and models that `to_sparse` is timed on. Their weights are random."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from wolfling.lab import models
+from wolfling.lab.training import seed_generators
 
 Case = Callable[[], tuple[nn.Module, Tensor]]
 """Builds a dense layer or model, and its input."""
@@ -88,3 +91,24 @@ MODELS: dict[str, Case] = {
     "ResNet-34 on 224×224": partial(_resnet34, 1, 224),
     "ResNet-34 on 32×32": partial(_resnet34, 1, 32),
 }
+
+TRAINED: dict[str, Case] = {
+    "Training MiniLM on 16 × 128 tokens": partial(_minilm, 16, 128),
+    "Training ResNet-34 on 8 × 224×224": partial(_resnet34, 8, 224),
+    "Training ResNet-34 on 32 × 32×32": partial(_resnet34, 32, 32),
+}
+
+
+def build(case: Case) -> tuple[Any, Tensor]:
+    seed_generators(0)
+    model, x = case()
+    return model.eval(), x
+
+
+@torch.no_grad()
+def pruned(model: nn.Module, level: int) -> Any:
+    result = copy.deepcopy(model)
+    for layer in result.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d):
+            layer.weight.mul_(100 * torch.rand_like(layer.weight) >= level)
+    return result

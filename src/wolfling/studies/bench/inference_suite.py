@@ -15,9 +15,9 @@ from torch import Tensor, nn
 import wolfling as wf
 from wolfling.lab.errors import InputError
 from wolfling.lab.report import Estimate, Row
-from wolfling.lab.training import seed_generators
 from wolfling.studies.bench import onnx_runtime
-from wolfling.studies.bench.inference_cases import LAYERS, MODELS, Case
+from wolfling.studies.bench.inference_cases import LAYERS, MODELS, TRAINED, Case, build, pruned
+from wolfling.studies.bench.inference_training import compare_training
 from wolfling.studies.bench.tables import (
     Table,
     Times,
@@ -33,6 +33,8 @@ LEVELS = (70, 90, 95)
 _ONNX, _INT8 = "ONNX Runtime, fp32", "ONNX Runtime, int8"
 
 
+_pruned = pruned
+
 Work = Callable[[], object]
 
 
@@ -40,19 +42,21 @@ def tables() -> dict[str, Table]:
     if not all(map(find_spec, ("onnxruntime", "onnxscript", "transformers"))):
         raise InputError('this suite needs an extra. In a clone: pip install ".[peers]"')
     layers = {title: partial(compare_layers, cases) for title, cases in LAYERS.items()}
-    return layers | {title: partial(compare_model, case) for title, case in MODELS.items()}
+    models = {title: partial(compare_model, case) for title, case in MODELS.items()}
+    trained = {title: partial(compare_training, case) for title, case in TRAINED.items()}
+    return layers | models | trained
 
 
 def compare_layers(cases: Mapping[str, Case], rounds: int) -> tuple[str, list[Row]]:
     rows: list[dict[str, Any]] = []
     for name, case in cases.items():
-        layer, x = _build(case)
+        layer, x = build(case)
         work: dict[str, Work] = {"torch": partial(layer, x), **_onnx_peers(layer, x)}
         for level in LEVELS:
-            pruned = _pruned(layer, level)
-            work[f"{level}%"] = partial(wf.to_sparse(pruned, x, min_sparsity=0), x)
+            thinned = pruned(layer, level)
+            work[f"{level}%"] = partial(wf.to_sparse(thinned, x, min_sparsity=0), x)
             if level >= 90:
-                work[f"CSR {level}%"] = _with_csr(pruned, x)
+                work[f"CSR {level}%"] = _with_csr(thinned, x)
         times = _time(work, rounds)
         dense = times[fastest(times, ["torch", _ONNX])]
         rows.append(
@@ -74,18 +78,17 @@ def compare_layers(cases: Mapping[str, Case], rounds: int) -> tuple[str, list[Ro
 
 
 def compare_model(case: Case, rounds: int) -> tuple[str, list[Row]]:
-    model, x = _build(case)
-    folded = wf.to_sparse(model, x, min_sparsity=1)  # It folds BatchNorm, and nothing is sparse.
-    work: dict[str, Work] = {"torch": partial(folded, x), **_onnx_peers(model, x)}
+    model, x = build(case)
+    work: dict[str, Work] = {"torch": partial(model, x), **_onnx_peers(model, x)}
     if x.dim() == 4:
         layout = torch.channels_last
-        in_layout = copy.deepcopy(folded).to(memory_format=layout)
+        in_layout = copy.deepcopy(model).to(memory_format=layout)
         work["torch, channels last"] = partial(in_layout, x.contiguous(memory_format=layout))
     dense_peers, conversions = [name for name in work if name != _INT8], {}
     for level in LEVELS:
-        name, pruned = f"to_sparse, {level}% zeros", _pruned(model, level)
+        name, thinned = f"to_sparse, {level}% zeros", pruned(model, level)
         began = time.perf_counter()
-        work[name] = partial(wf.to_sparse(pruned, x), x)
+        work[name] = partial(wf.to_sparse(thinned, x), x)
         conversions[name] = time.perf_counter() - began
     times = _time(work, rounds)
     dense = times[fastest(times, dense_peers)]
@@ -98,23 +101,8 @@ def compare_model(case: Case, rounds: int) -> tuple[str, list[Row]]:
         }
         for name, own in times.items()
     ]
-    text = "An untrained model with BatchNorm folded. Embeddings are not pruned."
+    text = "An untrained model. Only ONNX Runtime folds BatchNorm. Embeddings are not pruned."
     return f"{text} {ratio_note(rounds)}", rows
-
-
-def _build(case: Case) -> tuple[Any, Tensor]:
-    seed_generators(0)
-    model, x = case()
-    return model.eval(), x
-
-
-@torch.no_grad()
-def _pruned(model: nn.Module, level: int) -> Any:
-    pruned = copy.deepcopy(model)
-    for layer in pruned.modules():
-        if isinstance(layer, nn.Linear | nn.Conv2d):
-            layer.weight.mul_(100 * torch.rand_like(layer.weight) >= level)
-    return pruned
 
 
 def _onnx_peers(model: nn.Module, x: Tensor) -> dict[str, Work]:
