@@ -283,6 +283,7 @@ def test_no_byte_outside_the_input_is_read():
             assert_same_outputs(converted(dense, image.clone()), dense, image)
 
 
+@needs_kernels
 @pytest.mark.parametrize(
     ("x", "error", "message"),
     [
@@ -291,12 +292,7 @@ def test_no_byte_outside_the_input_is_read():
         (torch.ones(2, 3, 5, 5), ValueError, "takes 4 features or channels"),
         (torch.ones(2, 4, 2, 5), ValueError, "smaller than the kernel"),
         (torch.ones(4, 5), ValueError, "takes 3 or 4 dimensions"),
-        pytest.param(
-            torch.ones(()).expand(2**20, 4, 99, 99),
-            ValueError,
-            "Split the batch",
-            marks=needs_kernels,
-        ),
+        (torch.ones(()).expand(2**20, 4, 99, 99), ValueError, "Split the batch"),
     ],
 )
 def test_inputs_that_cannot_be_served_are_named(x, error, message):

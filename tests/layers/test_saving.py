@@ -128,6 +128,16 @@ def test_a_tied_weight_may_be_saved_once(tmp_path):
     assert_same_outputs(target, model, example)
 
 
+def test_a_head_that_was_saved_apart_from_its_table_is_untied():
+    """Version 0.2.0 made such a head sparse, and left the table dense."""
+    model, example = zoo.build("tied")
+    fast = converted(model, example)
+    state = {key: tensor for key, tensor in fast.state_dict().items() if not key.startswith("0.")}
+    fast.load_state_dict(state | {"0.weight": model[0].weight})
+    assert (type(fast[0]), type(fast[-1]).__name__) == (nn.Embedding, "SparseLinear")
+    assert_same_outputs(fast, model, example)
+
+
 @pytest.mark.parametrize("name", ["bert", "gpt2"])
 def test_save_pretrained_writes_what_from_pretrained_and_the_copy_load(name, tmp_path):
     model, example = zoo.build(name)
@@ -198,6 +208,24 @@ def test_the_operators_pass_torchs_checks():
         (torch.ops.wolfling.sparse_conv2d, (*conv.matrix, None, 6, conv._window().as_list(), True)),
     ]:
         torch.library.opcheck(operator.default, (x, *arguments), test_utils=tests)
+
+
+def test_the_copy_of_a_compiled_model_saves_and_loads():
+    model, example = zoo.build("two_heads")
+    fast = converted(torch.compile(model, backend="eager"), example)
+    fast.load_state_dict(fast.state_dict())
+    assert len(sparse_names(fast)) == 4
+    assert list(wf.to_dense(fast).state_dict()) == [
+        f"_orig_mod.{key}" for key in model.state_dict()
+    ]
+
+
+def test_a_tied_table_can_be_traced():
+    model, example = zoo.build("tied")
+    fast = converted(model, example)
+    exported = torch.export.export(fast, (example,), dynamic_shapes=[{0: torch.export.Dim.AUTO}])
+    for version in (exported.module(), torch.jit.trace(fast, example)):
+        assert_same_outputs(version, model, example[:3])
 
 
 def test_export_and_compile_see_the_operators():

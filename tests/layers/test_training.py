@@ -8,6 +8,7 @@ import torch
 import zoo
 from pruned import assert_same_outputs, converted, sparse_names, thinned
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import wolfling as wf
@@ -99,6 +100,16 @@ def test_every_pruned_tensor_keeps_its_zeros(build, min_sparsity):
         assert not torch.equal(dense.lstm.weight_hh_l0, model.lstm.weight_hh_l0)
 
 
+def test_a_pruned_bias_and_the_average_of_the_weights_keep_their_zeros():
+    model, example = zoo.build("lstm")
+    prune.l1_unstructured(model.hidden, "bias", 0.5)
+    fast = converted(model, example)
+    optimizer = wf.Muon(fast, 0.01, ema=0.5)
+    with optimizer.averaged(train(fast, example, optimizer)):
+        assert torch.equal(fast.lstm.weight_hh_l0 == 0, model.lstm.weight_hh_l0 == 0)
+        assert torch.equal(fast.hidden.bias == 0, model.hidden.bias == 0)
+
+
 def test_the_zeros_of_a_loaded_state_are_kept_and_to_dense_frees_them():
     (model, example), (fresh, _) = zoo.build("lstm"), zoo.build("lstm", seed=1)
     fast = wf.to_sparse(fresh, example, min_sparsity=1)
@@ -178,3 +189,17 @@ def test_gradients_under_torchs_wrappers(run, tolerance):
     inputs = x.requires_grad_(), *fast.parameters()
     found, expected = (torch.autograd.grad(y.sum(), inputs) for y in (run(fast, x), fast(x)))
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="This torch has no gloo.")
+def test_distributed_data_parallel_takes_the_copy(tmp_path):
+    model, example = zoo.build("lstm")
+    fast = converted(model, example)
+    alone, store = copy.deepcopy(fast), torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        for version in (nn.parallel.DistributedDataParallel(fast), alone):
+            train(version, example, torch.optim.Adam(version.parameters()))
+    finally:
+        torch.distributed.destroy_process_group()
+    torch.testing.assert_close(fast.state_dict(), alone.state_dict())

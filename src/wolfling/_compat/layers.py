@@ -66,3 +66,8 @@ def stamp(first: Tensor, second: Tensor) -> tuple[int, ...]:
 def edge_padding(convolution: Any) -> list[int]:
     """Return what a convolution gives `functional.pad` when its padding is not zeros."""
     return convolution._reversed_padding_repeated_twice
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """Return the model that `torch.compile` has wrapped, or else this one."""
+    return model._modules.get("_orig_mod") or model

@@ -5,6 +5,7 @@ from collections.abc import MutableMapping
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
@@ -12,6 +13,7 @@ from torch.overrides import has_torch_function_variadic as _is_overridden
 
 from wolfling import jit
 from wolfling._compat import layers as compat
+from wolfling.kernels.sparse.pattern import column_type
 from wolfling.kernels.sparse.product import Product
 from wolfling.kernels.sparse.window import Window
 from wolfling.layers import operators
@@ -71,9 +73,9 @@ class SparseLayer(nn.Module):
             raise ValueError("Its number of rows or its groups differ from the layer's.")
         if self.values.shape != matrix.values.shape:
             set_data(self.values, matrix.values.to(self.values, copy=True))
-        device = self.values.device
-        self.register_buffer("columns", torch.from_numpy(pattern.columns).to(device))
-        self.register_buffer("row_starts", torch.from_numpy(pattern.row_starts).to(device))
+        for name in ("columns", "row_starts"):  # gloo could not broadcast a buffer of int16.
+            indices = getattr(matrix, name).to(self.values.device, torch.int32, copy=True)
+            self.register_buffer(name, indices)
 
     def prepare_to_load(self, state: MutableMapping[str, Any], prefix: str) -> None:
         """Take on a state's pattern, and give the state this layer's keys. Values load later."""
@@ -109,6 +111,11 @@ class SparseLayer(nn.Module):
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         self.prepare_to_load(state, prefix)
         super()._load_from_state_dict(state, prefix, *rest)
+
+    def _save_to_state_dict(self, state: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        if not keep_vars and column_type(self._size[1] * self.groups) is np.int16:
+            state[prefix + "columns"] = self.columns.to(torch.int16)
 
     def extra_repr(self) -> str:
         zeros = 1 - len(self.values) / self.weight_shape.numel()
@@ -172,13 +179,13 @@ class SparseProduct(SparseLayer):
                     run = partial(self._with_kernels, product, x, values, bias, *options)
                     return Direct.apply(x, *tensors, *self._operator_arguments(*options), run)
                 return self._with_kernels(product, x, values, bias, *options)
-        if self._needs_dense_weight(x):
+        if self._needs_dense_weight(x, values):
             return self._with_dense_weight(x)
         if torch.is_autocast_enabled("cpu") and x.is_floating_point():
             with torch.autocast("cpu", enabled=False):
                 y = self._multiply(x.float(), *options)
             return y.to(torch.get_autocast_dtype("cpu"))
-        if isinstance(x, Tensor):  # torch.fx gives a proxy.
+        if isinstance(x, Tensor):
             operators.check_input(x)
         return self._operator(x, *tensors, *self._operator_arguments(*options))
 
@@ -192,13 +199,16 @@ class SparseProduct(SparseLayer):
             product.check(values, bias)
         return _Prepared(stamp, product, [part.detach() for part in tensors if part is not None])
 
-    def _needs_dense_weight(self, x: Tensor) -> bool:
-        if self.values.dtype != torch.float32 or not self.values.is_cpu or compat.is_transforming():
+    def _needs_dense_weight(self, x: Tensor, values: Tensor) -> bool:
+        if values.dtype != torch.float32 or not values.is_cpu or compat.is_transforming():
             return True
-        if not isinstance(x, Tensor) or is_compiling() or compat.is_watched():
-            return isinstance(x, Tensor) and (x.is_nested or x.layout != torch.strided)
-        is_unusual = x.is_nested or x.layout != torch.strided or not x.numel()
-        return is_unusual or not (jit.available() and self._window().is_supported)
+        if not isinstance(x, Tensor):  # torch.fx gives a proxy.
+            return False
+        if x.is_nested or x.layout != torch.strided:
+            return True
+        if is_compiling() or compat.is_watched():  # The graph may run elsewhere, on other sizes.
+            return False
+        return not (x.numel() and jit.available() and self._window().is_supported)
 
     @property
     def _channels(self) -> int:

@@ -4,7 +4,7 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+from torch.nn import functional, grad
 
 from wolfling.kernels.sparse.window import Window
 from wolfling.layers.matrix import SparseMatrix
@@ -38,12 +38,12 @@ class DenseProduct:
     ) -> Tensor:
         left, right, top, bottom = self.window.padding
         shape = len(dy), self.channels, top + size[0] + bottom, left + size[1] + right
-        padded = torch.nn.grad.conv2d_input(shape, self._weight(values), dy, *self.settings)
+        padded = grad.conv2d_input(shape, self._weight(values), dy, *self.settings)
         return _in_layout(padded.narrow(2, top, size[0]).narrow(3, left, size[1]), channels_last)
 
     def values_gradient(self, x: Tensor, dy: Tensor) -> Tensor:
         padded = functional.pad(x, self.window.padding)
-        dense = torch.nn.grad.conv2d_weight(padded, self.shape, dy, *self.settings)
+        dense = grad.conv2d_weight(padded, self.shape, dy, *self.settings)
         return dense.reshape(-1)[self.matrix.indices(math.prod(self.shape[1:]))]
 
     def _weight(self, values: Tensor) -> Tensor:

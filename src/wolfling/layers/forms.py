@@ -47,7 +47,7 @@ def weight_of(layer: nn.Module) -> Any:
 
 def holders_by_weight(model: nn.Module) -> dict[Tensor, list[nn.Module]]:
     """Return all the layers that hold each parameter, under any name."""
-    holders = defaultdict(list)
+    holders: dict[Tensor, list[nn.Module]] = defaultdict(list)
     for layer in model.modules():
         for parameter in layer.parameters(recurse=False):
             holders[parameter].append(layer)

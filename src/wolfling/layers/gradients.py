@@ -78,7 +78,7 @@ class Direct(torch.autograd.Function):
         _save(ctx, inputs[:-1])
         return run()
 
-    backward = staticmethod(_backward)  # type: ignore[assignment]
+    backward = staticmethod(_backward)
 
 
 for _operator in (operators.sparse_linear, operators.sparse_conv2d):

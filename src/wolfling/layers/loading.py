@@ -37,6 +37,7 @@ def match_layers(model: nn.Module, state: State, prefix: str = "", *_: Any) -> N
         for path, layer in _paths(model, prefix).items():
             _match_attention(layer, state, path, is_of_copy)
         if is_of_copy:
+            _repeat_shared_values(_paths(model, prefix), state)
             paths = {layer: path for path, layer in reversed(_paths(model, prefix).items())}
             for weight, layers in forms.holders_by_weight(model).items():
                 _match_weight(weight, {layer: paths[layer] for layer in layers}, state)
@@ -73,14 +74,20 @@ def _match_attention(layer: nn.Module, state: State, path: str, is_of_copy: bool
         attention.join(layer)
 
 
+def _repeat_shared_values(layers: dict[str, nn.Module], state: State) -> None:
+    """safetensors saves a tensor under only one of its names."""
+    weights = {path: forms.weight_of(layers[path]) for path in layers if path + "columns" in state}
+    saved = {weights[path]: state[path + "values"] for path in weights if path + "values" in state}
+    for path, weight in weights.items():
+        if weight in saved:
+            state.setdefault(path + "values", saved[weight])
+
+
 def _match_weight(weight: Tensor, holders: dict[nn.Module, str], state: State) -> None:
     """Give the holders of one parameter their saved form. Those saved apart are untied."""
     paths = {layer: path for layer, path in holders.items() if forms.weight_of(layer) is weight}
-    saved_values = [state[path + "values"] for path in paths.values() if path + "values" in state]
     groups: list[tuple[Any, list[nn.Module]]] = []
     for layer, path in paths.items():
-        if saved_values and path + "row_starts" in state:  # Some formats save a tied tensor once.
-            state.setdefault(path + "values", saved_values[0])
         with _naming(path):
             saved = SparseMatrix.from_state(state, path)
         is_dense = path + "weight" in state or not isinstance(layer, SparseLayer)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from wolfling.kernels.sparse.pattern import Pattern
+from wolfling.kernels.sparse.pattern import Pattern, column_type
 
 
 class SparseMatrix(NamedTuple):
@@ -58,9 +58,9 @@ class SparseMatrix(NamedTuple):
                 )
         if self.values.shape != self.columns.shape:
             raise ValueError("A sparse layer's values and columns differ in length.")
-        pattern = Pattern(*(part.numpy(force=True).copy() for part in self[1:]), width)
-        pattern.check()
-        return pattern
+        columns, row_starts = (part.numpy(force=True) for part in self[1:])
+        Pattern(columns, row_starts, width).check()
+        return Pattern(columns.astype(column_type(width)), row_starts.copy(), width)
 
 
 _INDEX_TYPES = {"columns": (torch.int32, torch.int16), "row_starts": (torch.int32,)}

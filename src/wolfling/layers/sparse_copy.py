@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from wolfling._compat.layers import uncompiled
 from wolfling.layers import attention, forms
 from wolfling.layers.base import SparseLayer
 from wolfling.layers.convolution import ChannelsLastMaxPool
@@ -20,6 +21,7 @@ _FORMAT_NUMBER = 2
 
 def equip(copy: nn.Module) -> None:
     """Let a copy load any other's state, keep its zeros, and save itself for Hugging Face."""
+    copy = uncompiled(copy)  # Its wrapper has no attributes of its own.
     copy.register_buffer(FORMAT, torch.tensor(_FORMAT_NUMBER))
     vars(copy)["_loading_hooks"] = [
         copy.register_load_state_dict_pre_hook(match_layers),

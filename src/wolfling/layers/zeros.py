@@ -14,7 +14,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from wolfling.model.matrices import matrices
+from wolfling.layers.base import SparseLayer
+from wolfling.layers.forms import holders_by_weight
 
 _BY_CHANCE = 1e-5  # A large tensor that was never pruned may have such a share of zeros.
 
@@ -23,48 +24,44 @@ _zeros_before_step = WeakIdKeyDictionary()
 
 
 class KeptZeros:
-    """Hooks on a layer's pruned weights. It sets them again when it is copied or unpickled."""
+    """The hook on one pruned weight. It is set again when the model is copied or unpickled."""
 
-    def __init__(self, weights: list[nn.Parameter]) -> None:
-        self.weights, self.hooks = weights, []
-        for weight in weights:
-            is_trained = weight.requires_grad
-            hook = unserializable_hook(partial(_mask_gradient, weakref.ref(weight)))
-            self.hooks.append(weight.requires_grad_().register_hook(hook))
-            weight.requires_grad_(is_trained)
+    def __init__(self, weight: Tensor) -> None:
+        is_trained = weight.requires_grad
+        hook = unserializable_hook(partial(_mask_gradient, weakref.ref(weight)))
+        self.weight, self.hook = weight, weight.requires_grad_().register_hook(hook)
+        weight.requires_grad_(is_trained)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return KeptZeros, (self.weights,)
-
-    def remove(self) -> None:
-        for weight, hook in zip(self.weights, self.hooks, strict=True):
-            hook.remove()
-            _zeros_before_step.pop(weight, None)
+        return KeptZeros, (self.weight,)
 
 
 def keep_zeros(model: nn.Module, *_: Any) -> None:
-    """Find the matrices that are pruned now. It also runs after a state is loaded."""
-    pruned: dict[nn.Module, list[nn.Parameter]] = {}
-    for matrix in matrices(model).values():
-        if _is_pruned(matrix.tensor, getattr(matrix.layer, "padding_idx", None)):
-            pruned.setdefault(matrix.layer, []).append(matrix.tensor)
+    """Find the dense parameters that are pruned now. It also runs after a state is loaded."""
     for layer in model.modules():
         release_zeros(layer)
-    for layer, weights in pruned.items():
-        vars(layer)["_kept_zeros"] = KeptZeros(weights)
+    for weight, holders in holders_by_weight(model).items():
+        layer = holders[0]
+        are_values = isinstance(layer, SparseLayer) and layer.values is weight
+        if not are_values and _is_pruned(weight, getattr(layer, "padding_idx", None)):
+            vars(layer).setdefault("_kept_zeros", []).append(KeptZeros(weight))
 
 
 def release_zeros(layer: nn.Module) -> None:
-    if kept := vars(layer).pop("_kept_zeros", None):
-        kept.remove()
+    for kept in vars(layer).pop("_kept_zeros", ()):
+        kept.hook.remove()
+        _zeros_before_step.pop(kept.weight, None)
 
 
 def _is_pruned(weight: Tensor, padding_row: int | None) -> bool:
     """A weight that is all zeros is not yet trained, and a table's padding starts as zeros."""
-    if not weight.is_floating_point() or weight.layout != torch.strided or weight.is_inference():
+    is_plain = weight.is_floating_point() and weight.layout == torch.strided
+    if not is_plain or weight.is_inference() or weight.is_meta:
         return False
     nonzeros = int(weight.count_nonzero())
-    padding = 0 if padding_row is None else int((weight[padding_row] == 0).sum())
+    padding = 0
+    if isinstance(padding_row, int) and weight.dim() == 2 and padding_row < len(weight):
+        padding = int((weight[padding_row] == 0).sum())
     return nonzeros > 0 and weight.numel() - nonzeros - padding > _BY_CHANCE * weight.numel()
 
 
@@ -87,3 +84,5 @@ def _restore_zeros(optimizer: torch.optim.Optimizer, *_: Any) -> None:
             for weight in group["params"]:
                 if (is_zero := _zeros_before_step.pop(weight, None)) is not None:
                     weight.detach().masked_fill_(is_zero, 0)
+                    if group.get("ema") and "average" in optimizer.state.get(weight, ()):
+                        optimizer.state[weight]["average"].masked_fill_(is_zero, 0)

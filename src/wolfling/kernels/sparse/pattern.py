@@ -32,7 +32,7 @@ class Pattern(NamedTuple):
     ) -> "Pattern":
         """Take the row and the column of each nonzero, in order."""
         row_starts = np.searchsorted(rows, np.arange(height + 1)).astype(np.int32)
-        return cls(columns.astype(np.int16 if width <= 2**15 else np.int32), row_starts, width)
+        return cls(columns.astype(column_type(width)), row_starts, width)
 
     @property
     def height(self) -> int:
@@ -71,3 +71,7 @@ class Pattern(NamedTuple):
         if (np.diff(self.rows() * self.width + self.columns) <= 0).any():
             return "the columns of a row must rise"
         return ""
+
+
+def column_type(width: int) -> type[np.signedinteger]:
+    return np.int16 if width <= 2**15 else np.int32

@@ -113,7 +113,7 @@ class Tiling:
         scratch = self._floats_to_pack(self.packing) + panel * sums
         workers = min(workers, cut.tiles * self.chunks)
         work = Work(self.chunk, self.chunks, panel, workers, in_pages(scratch))
-        down, across = (Axis._make(pair[axis] for pair in self.window[:4]) for axis in (0, 1))
+        down, across = (Axis[int](*settings) for settings in zip(*self.window[:4], strict=True))
         return TileJob(arrays, work, self.packing, cut, down, across, x, y)
 
     def gradient_job(self, forward: TileJob[int], slots: int) -> GradientJob[int]:

@@ -106,9 +106,10 @@ def build(case: Case) -> tuple[Any, Tensor]:
 
 
 @torch.no_grad()
-def pruned(model: nn.Module, level: int) -> Any:
+def pruned(model: nn.Module, level: int, kinds: Any = (nn.Linear, nn.Conv2d)) -> Any:
+    """Return a copy in which layers of these kinds have `level` percent of zeros, at random."""
     result = copy.deepcopy(model)
     for layer in result.modules():
-        if isinstance(layer, nn.Linear | nn.Conv2d):
+        if isinstance(layer, kinds):
             layer.weight.mul_(100 * torch.rand_like(layer.weight) >= level)
     return result

@@ -44,7 +44,7 @@ def tables() -> dict[str, Table]:
     layers = {title: partial(compare_layers, cases) for title, cases in LAYERS.items()}
     models = {title: partial(compare_model, case) for title, case in MODELS.items()}
     trained = {title: partial(compare_training, case) for title, case in TRAINED.items()}
-    return layers | models | trained
+    return {**layers, **models, **trained}
 
 
 def compare_layers(cases: Mapping[str, Case], rounds: int) -> tuple[str, list[Row]]:

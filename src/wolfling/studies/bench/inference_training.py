@@ -51,6 +51,9 @@ def compare_training(case: Case, rounds: int) -> tuple[str, list[Row]]:
         model = model.to(memory_format=torch.channels_last)
         work["torch, fp32, channels last"] = Iteration(copy.deepcopy(model), x)
     work[name] = Iteration(copy.deepcopy(sparse), x)
+    if any(isinstance(layer, nn.Embedding) for layer in model.modules()):
+        everywhere = wf.to_sparse(pruned(model, LEVEL, (nn.Embedding,)), x[:1])
+        work[f"{name}, in embeddings too"] = Iteration(everywhere, x)
     if cpu_has_bfloat16():
         work["torch, bf16 autocast"] = Iteration(model, x, autocast=True)
         work[f"{name}, bf16 autocast"] = Iteration(sparse, x, autocast=True)
@@ -65,5 +68,5 @@ def compare_training(case: Case, rounds: int) -> tuple[str, list[Row]]:
         }
         for key, run in work.items()
     ]
-    text = "A whole iteration with torch's fused AdamW. Embeddings are not pruned."
+    text = "A whole iteration with torch's fused AdamW."
     return f"{text} {ratio_note(rounds)}", rows
