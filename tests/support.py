@@ -76,7 +76,10 @@ ON_SETS = [
     for pair in pairs
 ]
 ON_MATRICES = [
-    pytest.param(partial(wf.Muon, backend=backend, state_dtype=dtype), id=f"Muon-{backend}-{name}")
+    pytest.param(
+        partial(cls, backend=backend, state_dtype=dtype), id=f"{cls.__name__}-{backend}-{name}"
+    )
+    for cls in (wf.Muon, wf.SpectralFWAdaBound)
     for backend, dtype, name in [("auto", torch.float32, "float32"), ("torch", torch.int8, "int8")]
 ]
 every_build = pytest.mark.parametrize("build", ELEMENTWISE + ON_SETS + ON_MATRICES)
@@ -106,7 +109,7 @@ SOME_ON_SETS = among(
     "SGD-auto-float32-GroupKSupport",
     "SGD-auto-float32-SpectralBall",
 )
-some_builds = pytest.mark.parametrize("build", SOME_ELEMENTWISE + SOME_ON_SETS + ON_MATRICES)
+some_builds = pytest.mark.parametrize("build", SOME_ELEMENTWISE + SOME_ON_SETS + ON_MATRICES[:3])
 """For torch's protocol, which every build follows with the same code."""
 some_elementwise_builds = pytest.mark.parametrize("build", SOME_ELEMENTWISE)
 

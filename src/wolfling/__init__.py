@@ -1,6 +1,7 @@
 """Fast, small, constrained PyTorch optimizers."""
 
 from wolfling import migrations
+from wolfling.activations import compress_activations
 from wolfling.compress import (
     Summary,
     channels,
@@ -78,6 +79,7 @@ __all__ = [
     "SpectralKSupport",
     "Summary",
     "channels",
+    "compress_activations",
     "diagnose",
     "factorize",
     "load_pruned",

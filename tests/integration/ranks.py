@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -27,13 +28,22 @@ CASES = {
     "FWAdaBound, ball": (wf.FWAdaBound, {"constraint": wf.L2Ball(scale=0.9, ramp=2)}),
     "Adam, projected": (wf.Adam, {"constraint": wf.L1Ball(scale=0.9), "method": "project"}),
     "Muon": (wf.Muon, {}),
+    "SpectralFWAdaBound": (wf.SpectralFWAdaBound, {}),
     "clipped": (wf.AdamW, {"max_grad_norm": 0.1, "ema": 0.9, "lr": 0.01, "eps": 0.01}),
     "sparse": (wf.AdamW, {"sparsity": wf.Sparsity(0.7, 6, min_size=0), "lr": 0.01}),
     "sparse, uniform": (wf.SGD, {"sparsity": wf.Sparsity(0.5, 0, min_size=0, uniform=True)}),
     "SFW": (wf.SFW, {"constraint": SETS["KSupport"]()}),
     **{name: (wf.SGD, SMOOTH | {"constraint": make()}) for name, make in SETS.items()},
 }
-RESUMED = ["sparse", "Muon", "FWAdaBound", "NAdam, bf16", "KSupport", "SpectralKSupport"]
+RESUMED = [
+    "sparse",
+    "Muon",
+    "SpectralFWAdaBound",
+    "FWAdaBound",
+    "NAdam, bf16",
+    "KSupport",
+    "SpectralKSupport",
+]
 TRAININGS = {
     2: [("ddp", name) for name in [*RESUMED, "FWAdaBound, int8", "clipped"]]
     + [("zero", name) for name in CASES],
@@ -54,8 +64,12 @@ def train(model, optimizer, steps, rank=0, world=1):
         rows = noise((12, 7), step, torch.float64)[rank::world]
         nn.functional.mse_loss(model(rows[:, :5]), rows[:, 5:]).backward()
         optimizer.step()
-    whole = (x.full_tensor() if isinstance(x, DTensor) else x for x in model.parameters())
-    return torch.cat([x.detach().flatten() for x in whole])
+    return joined(model.parameters())
+
+
+def joined(tensors):
+    unsharded = (x.full_tensor() if isinstance(x, DTensor) else x for x in tensors)
+    return torch.cat([x.detach().flatten() for x in unsharded])
 
 
 def single(name, steps):
@@ -144,6 +158,15 @@ def averaging(run, model):
     return plain, averaged, run(model, optimizer, range(3, 5))
 
 
+def compressing(wrap, rank=0, world=1, bits=None):
+    """The gradient of a network that is large enough to have its activations compressed."""
+    torch.manual_seed(0)
+    model = wrap(nn.Sequential(nn.Linear(5, 64), nn.Tanh(), nn.Linear(64, 64), nn.Linear(64, 2)))
+    with wf.compress_activations(model, bits) if bits else nullcontext():
+        model(noise((120, 5), 0)[rank::world]).square().mean().backward()
+    return joined(param.grad for param in model.parameters())
+
+
 def outcome(function, *args):
     try:
         return function(*args)
@@ -177,6 +200,8 @@ def work(rank, world, folder):
         removing(run, DistributedDataParallel),
         removing(run, shard, f"{folder}/channels{world}"),
     ]
+    wraps = DistributedDataParallel, shard
+    results["compressed"] = [compressing(wrap, rank, world, bits=8) for wrap in wraps]
     results["averaged"] = averaging(run, sharded_network())
     results["inspected"] = inspected(run)
     results["early"] = outcome(wf.step_in_backward, wf.SGD(network().parameters()))

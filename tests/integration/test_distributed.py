@@ -54,6 +54,13 @@ def test_many_processes_give_the_weights_of_one(worlds, world, way, name):
         identical(others, [first] * len(others))
 
 
+def test_activations_are_compressed_under_ddp_and_fsdp2(worlds):
+    exact = ranks.compressing(lambda model: model)
+    for results in worlds[2] + worlds[3]:
+        for gradient in results["compressed"]:
+            assert 1e-5 < (gradient - exact).norm() / exact.norm() < 1e-2
+
+
 def test_shards_hold_the_average_inside_averaged_and_only_there(worlds):
     expected = ranks.averaging(ranks.train, ranks.network())
     for results in worlds[2] + worlds[3]:

@@ -1,8 +1,10 @@
 """The examples under real trainers, and torch's own tools around a step."""
 
 import runpy
+from contextlib import nullcontext
 from pathlib import Path
 
+import lightning
 import pytest
 import torch
 from accelerate.state import AcceleratorState
@@ -41,6 +43,38 @@ def test_hugging_faces_trainer_learns_and_resumes(tmp_path):
     assert all(state["exp_avg"].dtype == torch.int8 for state in resumed.optimizer.state.values())
 
 
+def test_hugging_faces_trainer_steps_in_backward_on_compressed_activations(tmp_path, monkeypatch):
+    def logged(trainer, key):
+        return [entry[key] for entry in trainer.state.log_history if key in entry]
+
+    train = example("small_device_trainer")
+    small, resumed = train(tmp_path), train(tmp_path, f"{tmp_path}/checkpoint-10")
+    assert logged(small, "loss")[-1] < 0.8 * logged(small, "loss")[0]
+    assert logged(resumed, "loss") == pytest.approx(logged(small, "loss"), rel=0.01)
+
+    monkeypatch.setattr(wf, "compress_activations", lambda model, bits: nullcontext())
+    early = train(tmp_path)
+    monkeypatch.setattr(wf, "step_in_backward", lambda optimizer: nullcontext())
+    ordinary = train(tmp_path)
+    identical(early.model.state_dict(), ordinary.model.state_dict())
+    assert logged(early, "grad_norm") == pytest.approx(logged(ordinary, "grad_norm"))
+    assert logged(small, "loss") != logged(early, "loss")
+
+
+@pytest.mark.filterwarnings("ignore:::lightning")
+def test_lightning_learns_on_compressed_activations(tmp_path, monkeypatch):
+    def configure_optimizers(self):
+        wf.compress_activations(self, bits=4)
+        wf.step_in_backward(optimizer := wf.Adam(self, lr=5e-3))
+        return optimizer
+
+    cls = runpy.run_path(str(EXAMPLES / "lightning_module.py"))["Regression"]
+    monkeypatch.setattr(cls, "configure_optimizers", configure_optimizers)
+    options = {"devices": 1, "logger": False, "enable_checkpointing": False}
+    lightning.Trainer(max_epochs=3, **options).fit(model := cls(), noise((20, 32, 32), 1))
+    assert error_of(model.layers, 32) < 0.1
+
+
 def test_accelerate_learns_and_resumes(tmp_path):
     train = example("accelerate_loop")
     full, resumed = train(tmp_path), train(tmp_path, resume=True)
@@ -77,7 +111,7 @@ def test_hugging_faces_trainer_ends_with_a_sparse_best_model(tmp_path):
     train = example("sparse_hugging_face_trainer")
     full, resumed = train(tmp_path), train(tmp_path, f"{tmp_path}/checkpoint-6")
     identical(resumed.model.state_dict(), full.model.state_dict())
-    assert full.optimizer_cls_and_kwargs[1]["sparsity"].total_steps == full.state.global_step
+    assert full.optimizer.defaults["sparsity"].total_steps == full.state.global_step
     assert min(entry["step"] for entry in full.state.log_history) == 12
     assert share_of_zeros(full.model) == 0.8
     assert full.state.best_metric < 2

@@ -135,3 +135,28 @@ def test_one_autocast_block_sees_the_average_and_then_the_weights():
             identical(model(x), expected)
         identical(model(x), before)
     assert not torch.equal(before, expected)
+
+
+class FrozenBatchNorm(nn.Module):
+    """As in DETR and torchvision."""
+
+    def __init__(self, size):
+        super().__init__()
+        self.register_buffer("running_mean", torch.full((size,), 3.0))
+        self.register_buffer("running_var", torch.full((size,), 4.0))
+
+    def forward(self, x):
+        return (x - self.running_mean) / self.running_var.sqrt()
+
+
+@pytest.mark.parametrize("data", [None, [noise((50, 3), 0)]])
+def test_frozen_statistics_are_left_alone_and_need_no_data(data):
+    model = nn.Sequential(nn.Linear(3, 4), FrozenBatchNorm(4))
+    if data:
+        model.append(nn.BatchNorm1d(4))
+    optimizer = wf.SGD(model.parameters(), lr=1, ema=0.9)
+    feed(optimizer, 3)
+    with optimizer.averaged(model, data):
+        identical(model[1].state_dict(), FrozenBatchNorm(4).state_dict())
+        if data:
+            torch.testing.assert_close(model[2].running_mean, model[:2](*data).mean(0).detach())

@@ -1,9 +1,10 @@
-"""Private parts of autograd: what the running backward pass is, and what it has left to do."""
+"""Private parts of autograd: the nodes of its graph, and the backward pass that is running."""
 
 import inspect
 import math
 import sys
 from collections.abc import Callable, Iterator
+from functools import cache
 from types import FrameType
 from typing import Any
 
@@ -11,8 +12,71 @@ import torch
 from torch.autograd.function import BackwardCFunction
 
 
+def operation_of(node: Any, numbered: bool = False) -> str:
+    """Return `"Mul"` for a `MulBackward0`, or `"Mul0"` if `numbered`, and `""` for a custom one."""
+    if isinstance(node, BackwardCFunction):
+        return ""
+    name, _, number = type(node).__name__.rpartition("Backward")
+    return name + number if numbered or not name else name
+
+
+def next_node_number() -> int:
+    """Return the number that this thread's next node will have. They count up."""
+    return torch.autograd._get_sequence_nr()
+
+
+def number_of(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def saved_value(node: Any, name: str | int) -> Any:
+    """Return a tensor or an option that a node has saved, or None. A custom one numbers them."""
+    if isinstance(name, int):
+        return node.saved_tensors[name]
+    return getattr(node, f"_saved_{name}", None)
+
+
+def holds_plain_tensors(node: Any) -> bool:
+    """Whether a node's saved tensors can be read, and no hook such as a checkpoint's has any."""
+    try:
+        is_custom = isinstance(node, BackwardCFunction)
+        names = range(len(node._raw_saved_tensors)) if is_custom else _saved_names(node.__class__)
+        if any(_slot(node, name).unpack_hook for name in names):
+            return False
+        for name in names:
+            saved_value(node, name)
+    except RuntimeError:  # One has been freed, or edited in place, as the backward pass will say.
+        return False
+    return True
+
+
+@cache
+def _saved_names(kind: Any) -> list[str]:
+    return [name.removeprefix("_raw_saved_") for name in dir(kind) if "_raw_saved_" in name]
+
+
+def _slot(node: Any, name: str | int) -> Any:
+    if isinstance(name, int):
+        return node._raw_saved_tensors[name]
+    return getattr(node, f"_raw_saved_{name}")
+
+
+def replace_saved(node: Any, name: str | int, packed: Any, unpack: Callable[[Any], Any]) -> None:
+    """Make a node drop a saved tensor, and call `unpack(packed)` when it needs it."""
+    _slot(node, name).register_hooks(lambda tensor: packed, unpack)
+
+
+def identity_of(storage: Any) -> int:
+    return storage._cdata
+
+
+def tensors_holding(storage: Any) -> int:
+    """Count the tensors that use a storage, which Python's object for it is not among."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
 def current_backward() -> int:
-    """Return a number that tells this backward pass from any other, nested ones included."""
+    """Return a number for the running backward pass, a nested one too, or -1 outside of any."""
     return torch._C._current_graph_task_id()
 
 
@@ -38,7 +102,7 @@ def after_outermost_backward(callback: Callable[[], None]) -> None:
 
 
 def is_clipping_to_infinity() -> bool:
-    """Whether the caller is `clip_grad_norm_` with no limit, which is how some measure a norm."""
+    """Whether the caller is clipping with no limit, which is how some measure a norm."""
     frames = _frames(inspect.currentframe(), "torch.nn.utils.clip_grad")
     return any(frame.f_locals.get("max_norm") == math.inf for frame in frames)
 

@@ -2,6 +2,7 @@
 
 from typing import Unpack
 
+from torch import nn
 from torch.optim.optimizer import ParamsT
 
 from wolfling.optim.base import Optimizer
@@ -46,7 +47,7 @@ class AdaBound(Optimizer):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: ParamsT | nn.Module,
         lr: Rate = 1e-3,
         betas: Betas = (0.9, 0.999),
         final_lr: float = 0.1,
@@ -118,7 +119,7 @@ class DiffGrad(Optimizer):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: ParamsT | nn.Module,
         lr: Rate = 1e-3,
         betas: Betas = (0.9, 0.999),
         eps: float = 1e-8,
@@ -173,7 +174,7 @@ class AdaHMG(Optimizer):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: ParamsT | nn.Module,
         lr: Rate = 1e-3,
         betas: Betas = (0.9, 0.999),
         eps: float = 1e-8,

@@ -30,7 +30,7 @@ class Swap:
             raise RuntimeError("the model already holds the averaged weights")
         _drop_copies_of_weights(model)
         averages = _averages(optimizer, model)
-        norms = batch_norm.norms(model)
+        norms = batch_norm.norms(model, frozen=False)
         if norms and data is None:
             raise ValueError(
                 f"{next(iter(norms))} has running statistics, which the averaged weights do not "

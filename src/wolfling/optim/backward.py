@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+import weakref
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -24,6 +25,9 @@ def step_in_backward(optimizer: Optimizer) -> ExitStack:
     has nothing left to do, and schedulers work as before. Whatever acts between `backward` and
     `step` would come too late, so it raises an error: each `.grad` holds a marker that takes no
     memory and refuses to be clipped, unscaled or read.
+
+    With glibc, the process also reuses the memory of freed tensors, and hands it back to the system
+    whenever it would otherwise raise the peak.
 
     Under Hugging Face's `Trainer`, pass `optimizers=(optimizer, None)` and set `max_grad_norm=0`.
     Under checkpointing, pass `use_reentrant=False`: with the reentrant kind, no gradient is known
@@ -60,11 +64,12 @@ def step_in_backward(optimizer: Optimizer) -> ExitStack:
     for group in optimizer.param_groups:
         wrappers.check_one_at_a_time(group)
 
-    heap.forget_peak()
     undo, steps = ExitStack(), _EarlySteps(optimizer)
     optimizer._early_step = steps.finish_iteration
     optimizer._groups.checks.append(wrappers.check_one_at_a_time)
     undo.callback(steps.close)
+    if any(param.is_cpu for group in optimizer.param_groups for param in group["params"]):
+        undo.callback(weakref.finalize(optimizer, heap.tuned().close))  # Whichever comes first.
     for index, group in enumerate(optimizer.param_groups):
         for param in group["params"]:
             trainable = param.requires_grad  # A frozen tensor takes no hook, but may thaw later.
@@ -89,10 +94,10 @@ class SpentGradient(Tensor):
         marker, name = args[0], func.__name__
         if "zero_" in name:  # `zero_grad(set_to_none=False)` does no harm.
             return marker if isinstance(marker, Tensor) else None
-        if getattr(marker, "kept_norm", None) is not None and autograd.is_clipping_to_infinity():
+        if getattr(marker, "kept_norm", None) is not None:
             if name.startswith("linalg_vector_norm") and tuple(args[1:]) in ((), (2,)):
                 return marker.kept_norm
-            if name.startswith("mul_"):
+            if name.startswith("mul_") and autograd.is_clipping_to_infinity():
                 return marker
         raise RuntimeError(
             "step_in_backward has already stepped with this gradient and freed it, so it is too "

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any, Unpack
 
+from torch import nn
 from torch.optim.optimizer import ParamsT
 
 from wolfling.optim.base import Optimizer
@@ -57,7 +58,7 @@ class GSAdam(_Sensitive, Adam):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: ParamsT | nn.Module,
         lr: Rate = 1e-3,
         betas: Betas = (0.9, 0.999),
         eps: float = 1e-8,
@@ -105,7 +106,7 @@ class GSRMSprop(_Sensitive, RMSprop):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: ParamsT | nn.Module,
         lr: Rate = 1e-2,
         alpha: float = 0.99,
         eps: float = 1e-8,

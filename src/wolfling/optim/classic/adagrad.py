@@ -2,7 +2,7 @@
 
 from typing import Unpack
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from wolfling.engine.entry import create_state
@@ -47,7 +47,7 @@ class Adagrad(Optimizer):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: ParamsT | nn.Module,
         lr: Rate = 1e-2,
         lr_decay: float = 0,
         weight_decay: float = 0,
@@ -124,7 +124,7 @@ class Adadelta(Optimizer):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: ParamsT | nn.Module,
         lr: Rate = 1.0,
         rho: float = 0.9,
         eps: float = 1e-6,
@@ -190,7 +190,7 @@ class RMSprop(Optimizer):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: ParamsT | nn.Module,
         lr: Rate = 1e-2,
         alpha: float = 0.99,
         eps: float = 1e-8,

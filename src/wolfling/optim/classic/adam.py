@@ -2,6 +2,7 @@
 
 from typing import Unpack
 
+from torch import nn
 from torch.optim.optimizer import ParamsT
 
 from wolfling.optim.base import Optimizer
@@ -48,7 +49,7 @@ class Adam(Optimizer):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: ParamsT | nn.Module,
         lr: Rate = 1e-3,
         betas: Betas = (0.9, 0.999),
         eps: float = 1e-8,
@@ -118,7 +119,7 @@ class AdamW(Adam):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: ParamsT | nn.Module,
         lr: Rate = 1e-3,
         betas: Betas = (0.9, 0.999),
         eps: float = 1e-8,
@@ -187,7 +188,7 @@ class NAdam(Optimizer):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: ParamsT | nn.Module,
         lr: Rate = 2e-3,
         betas: Betas = (0.9, 0.999),
         eps: float = 1e-8,

@@ -2,6 +2,7 @@
 
 from typing import Unpack
 
+from torch import nn
 from torch.optim.optimizer import ParamsT
 
 from wolfling.optim.base import Optimizer
@@ -45,7 +46,7 @@ class SGD(Optimizer):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: ParamsT | nn.Module,
         lr: Rate = 1e-3,
         momentum: float = 0,
         dampening: float = 0,
