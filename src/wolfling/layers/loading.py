@@ -4,6 +4,7 @@ Which layers are sparse depends on timings, so two copies of one model may diffe
 `state_dict` say which were, and that is all that is needed to load it into any of them.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager
 from typing import Any
@@ -37,7 +38,7 @@ def match_layers(model: nn.Module, state: State, prefix: str = "", *_: Any) -> N
         for path, layer in _paths(model, prefix).items():
             _match_attention(layer, state, path, is_of_copy)
         if is_of_copy:
-            _repeat_shared_values(_paths(model, prefix), state)
+            _repeat_shared(_paths(model, prefix), state)
             paths = {layer: path for path, layer in reversed(_paths(model, prefix).items())}
             for weight, layers in forms.holders_by_weight(model).items():
                 _match_weight(weight, {layer: paths[layer] for layer in layers}, state)
@@ -74,13 +75,16 @@ def _match_attention(layer: nn.Module, state: State, path: str, is_of_copy: bool
         attention.join(layer)
 
 
-def _repeat_shared_values(layers: dict[str, nn.Module], state: State) -> None:
+def _repeat_shared(layers: dict[str, nn.Module], state: State) -> None:
     """safetensors saves a tensor under only one of its names."""
-    weights = {path: forms.weight_of(layers[path]) for path in layers if path + "columns" in state}
-    saved = {weights[path]: state[path + "values"] for path in weights if path + "values" in state}
-    for path, weight in weights.items():
-        if weight in saved:
-            state.setdefault(path + "values", saved[weight])
+    keys = defaultdict(list)
+    for path, layer in layers.items():
+        if path + "columns" in state:
+            keys[id(forms.weight_of(layer))].append(path + "values")
+            keys[id(layer)].append(path + "row_starts")
+    for same in keys.values():
+        if saved := [state[key] for key in same if key in state]:
+            state.update({key: saved[0] for key in same if key not in state})
 
 
 def _match_weight(weight: Tensor, holders: dict[nn.Module, str], state: State) -> None:
