@@ -18,6 +18,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Any = None) -> None:
     """Take the arguments of either operator. Frozen values need no input to be kept."""
     x, values, columns, row_starts, _, _, *ctx.convolution = inputs
     ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, values)
+    ctx.may_round = (0,)  # For compress_activations: the gradient is linear in the input.
     # Saved tensors may come back as copies, and a `Product` is found by its indices' identity.
     ctx.indices, ctx.shape = (columns, row_starts), x.shape
 

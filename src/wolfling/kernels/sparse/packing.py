@@ -26,7 +26,8 @@ from wolfling.kernels.sparse.job import QUAD, TileJob
 from wolfling.kernels.sparse.locating import RUN_STEPS, Run, Scratch, lane_step, read_job
 from wolfling.kernels.sparse.shuffles import from_quads, to_columns
 
-_AHEAD = 16  # Channels.
+# How many channels ahead the output is prefetched, where they are planes and where neighbours.
+_AHEAD, _AHEAD_IN_ROW = 16, 128
 
 
 def write_pack(module: ir.Module, lanes: int) -> Function:
@@ -104,6 +105,8 @@ def write_unpack(module: ir.Module, lanes: int) -> Function:
                 rows = [f.get(sums, floats, (first + i) * spacing + slot) for i in range(size)]
                 for index, column in reversed([*zip(indices, to_columns(rows), strict=True)]):
                     f.put(column, f.at(y, F32, first), index)
+                    if size > QUAD:
+                        f.prefetch(f.at(y, F32, first + index + _AHEAD_IN_ROW), write=True)
     with f.loop(transposed, count, QUAD) as first:
         channels = _quad(first, count)
         planes = [
