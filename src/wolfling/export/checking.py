@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from statistics import median
 from typing import Any
 
@@ -42,47 +42,38 @@ class Checker:
         Raises:
             ExportError: The outputs differ.
         """
-        example = self.signature.tensors
-        given = [("the example", example), *(("a batch of data", batch) for batch in data)]
+        given = [("the example", self.signature.tensors), *(("a batch of data", x) for x in data)]
         for name, tensors in given:
             try:
-                self.insist(self.fault(tensors, calls=2 if self.graph.state else 1), name)
+                fault = self.fault(tensors, calls=2 if self.graph.state else 1)
             except (TypeError, ValueError) as error:
-                if isinstance(error, ExportError):
-                    raise
                 advice = "Give dynamic_shapes for each size that varies, other than the first."
                 raise ExportError(f"The export refuses {name}. {error} {advice}") from error
+            _insist(fault, name)
 
         shapes = [view.shape for view in self.graph.inputs]
         free = list(dict.fromkeys(s for shape in shapes for s in shape if isinstance(s, Free)))
-        not_one = [size for size in free if self.fault_at({size: 1})]
-        if len(rest := [size for size in free if size not in not_one]) > 1:
-            not_one += rest if self.fault_at(dict.fromkeys(rest, 1)) else []
-        for sizes in _other_sizes(free):
-            self.insist(self.fault_at(sizes), f"inputs with the sizes {sizes}")
-        self.exported.reset()
+        for size in free:  # It may be at its limit, or have to stay a multiple of some number.
+            others = (size.hint + 1, max(size.hint - 1, 2), 2 * size.hint)
+            _insist(self.fault_at([{size: other} for other in others]), f"another {size}")
+        not_one = [size for size in free if self.fault_at([{size: 1}])]
+        rest = [size for size in free if size not in not_one]
+        if len(rest) > 1 and self.fault_at([dict.fromkeys(rest, 1)]):
+            not_one += rest
         return not_one
 
-    @staticmethod
-    def insist(fault: str | None, inputs: str) -> None:
-        if fault:
-            raise ExportError(
-                f"On {inputs}, the compiled model {fault} than the original. It may hold code that "
-                "a trace does not record, such as NumPy's, or amplify float32's rounding."
-            )
-
-    def fault_at(self, sizes: dict[Free, int]) -> str | None:
-        """Compare them on the example at other sizes, unless one of the two refuses those."""
-        lengths = {
-            (number, dim): int(size.xreplace({s: sizes.get(s, s.hint) for s in size.free_symbols}))
-            for number, view in enumerate(self.graph.inputs)
-            for dim, size in enumerate(view.shape)
-            if not is_fixed(size)
-        }
-        try:
-            return self.fault(resized(self.signature.tensors, lengths))
-        except (ValueError, RuntimeError, IndexError, AssertionError):
-            return None
+    def fault_at(self, choices: Sequence[dict[Free, int]]) -> str | None:
+        """Compare them on the example at the first choice of other sizes that both take."""
+        for sizes in choices:
+            lengths = {
+                (number, dim): int(size.subs({s: sizes.get(s, s.hint) for s in size.free_symbols}))
+                for number, view in enumerate(self.graph.inputs)
+                for dim, size in enumerate(view.shape)
+                if not is_fixed(size)
+            }
+            with suppress(ValueError, RuntimeError, IndexError, AssertionError):
+                return self.fault(resized(self.signature.tensors, lengths))
+        return None
 
     def fault(self, tensors: Sequence[Tensor], calls: int = 1) -> str | None:
         """Say how the outputs of some calls in a row differ, if they do."""
@@ -135,12 +126,12 @@ def _without_nested_tensors() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(was_enabled)
 
 
-def _other_sizes(free: Sequence[Free]) -> Iterator[dict[Free, int]]:
-    """A size may have to stay a multiple of some number, or may be at its limit already."""
-    for size in free:
-        for other in dict.fromkeys((size.hint - 1, size.hint + 1, 2 * size.hint)):
-            if other > 1:
-                yield {size: other}
+def _insist(fault: str | None, inputs: str) -> None:
+    if fault:
+        raise ExportError(
+            f"With {inputs}, the compiled model {fault} than the original. It may hold code that a "
+            "trace does not record, such as NumPy's, or amplify float32's rounding."
+        )
 
 
 def _tensors_in(outputs: Any) -> list[Tensor]:

@@ -78,14 +78,16 @@ class SparseProduct(Product):
 
     Attributes:
         schedule: The arrays of a `kernels.sparse.schedule.Schedule`.
+        row_schedule: Those for a single row, if there may be just one.
         values: The nonzeros.
         chunk: The outputs in a chunk.
         slab: The channels in a slab.
         pitch: The most vectors of rows in a tile.
-        scratch: Each thread's packed slab, and then its sums.
+        scratch: Each thread's packed slab, its sums, and a single row.
     """
 
     schedule: tuple[View, ...]
+    row_schedule: tuple[View, ...]
     values: View
     chunk: int
     slab: int
@@ -93,7 +95,7 @@ class SparseProduct(Product):
     scratch: View
 
     def sources(self) -> Sequence[Array]:
-        return self.left, self.values, self.scratch, *self.schedule
+        return self.left, self.values, self.scratch, *self.schedule, *self.row_schedule
 
     @property
     def cost(self) -> Size:

@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from llvmlite import ir
 
 from wolfling.export.code.attention import AttentionStep
+from wolfling.export.code.dense import write_dense
 from wolfling.export.code.loops import write_loops
 from wolfling.export.code.memory import Memory
-from wolfling.export.code.products import SparseStep, write_dense
 from wolfling.export.code.site import StepFunction
+from wolfling.export.code.sparse import SparseStep
 from wolfling.export.graph import Graph
 from wolfling.export.sizes import THREADS, Free, evaluate
 from wolfling.export.steps import Attention, DenseProduct, Repeat, SparseProduct, Step, Store

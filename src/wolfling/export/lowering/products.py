@@ -17,11 +17,11 @@ from wolfling.export.arrays import Array, View, full
 from wolfling.export.graph import Graph, broadcast
 from wolfling.export.lowering.reductions import affine
 from wolfling.export.lowering.rules import Call, lowers
-from wolfling.export.sizes import THREADS, Size, hint, is_fixed, product
+from wolfling.export.sizes import THREADS, Free, Size, hint, is_fixed, product
 from wolfling.export.steps import PANEL_CHUNKS, DenseProduct, SparseProduct
 from wolfling.jit.values import ceil_div
 from wolfling.kernels.dense import Tile
-from wolfling.kernels.sparse.job import OFFSET_UNIT
+from wolfling.kernels.sparse.job import OFFSET_UNIT, QUAD
 from wolfling.kernels.sparse.pattern import Pattern
 from wolfling.kernels.sparse.schedule import BUNDLE, make_schedule
 
@@ -29,6 +29,7 @@ SPARSE_PITCH = 4
 """The most vectors of positions in a tile of the sparse kernel."""
 
 _SLAB_BYTES = 36 * 1024
+_CACHED_BYTES = 1 << 20
 _MOST_TAPS = 64
 _CHUNK = 256
 
@@ -77,7 +78,8 @@ def is_sparse_faster(graph: Graph, weights: Tensor | None, rows: Size, groups: i
     lanes, rows, outputs = graph.target.lanes, max(hint(rows), 1), len(weights)
     depth, vectors = weights[0].numel(), ceil_div(rows, lanes)
     # Two multiply-adds fit in a cycle. With few rows, fetching the weights takes longer.
-    dense = groups * ceil_div(outputs // groups, lanes) * depth * max(rows / 2, lanes / 4)
+    fetch = lanes / (9 if weights.nbytes <= _CACHED_BYTES else 4)
+    dense = groups * ceil_div(outputs // groups, lanes) * depth * max(rows / 2, fetch)
     nonzeros = int(weights.count_nonzero())
     sparse = nonzeros * (0.85 * vectors + 0.5) + 3 * vectors * (groups * depth + outputs)
     return nonzeros > 0 and sparse < dense and bool(weights.isfinite().all())
@@ -97,22 +99,30 @@ def sparse_product(graph: Graph, left: View, weights: View, groups: int = 1) -> 
     chunks = 2 * ceil_div(outputs, 2 * _CHUNK)  # Two threads get even shares.
     chunk = ceil_div(outputs, chunks * BUNDLE) * BUNDLE
 
-    def constants() -> list[View]:
+    may_be_one_row = taps == 1 and (rows == 1 or isinstance(rows, Free)) and channels < 2**16
+
+    def stored(arrays: Sequence[np.ndarray]) -> tuple[View, ...]:
+        return tuple(graph.constant(torch.from_numpy(array)) for array in arrays)
+
+    def constants() -> tuple[tuple[View, ...], tuple[View, ...], View]:
+        """Offset 0 holds the zeros that a schedule's padding reads."""
         assert weights.constant is not None
         matrix = weights.constant.flatten(1).numpy()
         row, column = np.nonzero(matrix)
         shifted = column + row // (outputs // groups) * matrix.shape[1]
         pattern = Pattern.from_entries(row, shifted, outputs, channels * taps)
-        # The first place in a slab holds the zeros that padding reads.
         offsets = np.arange(1, slab * taps + 1) * (4 * lanes * pitch // OFFSET_UNIT)
-        schedule, _ = make_schedule(pattern, offsets.astype(np.int16), chunk)
-        return [graph.constant(torch.from_numpy(x)) for x in (matrix[row, column], *schedule)]
+        for_tiles = stored(make_schedule(pattern, offsets.astype(np.int16), chunk)[0])
+        for_one_row: tuple[View, ...] = ()
+        if may_be_one_row and np.bincount(row).max() + QUAD <= len(row):
+            offsets = np.arange(1, channels + 1).astype(np.int16)
+            for_one_row = stored(make_schedule(pattern, offsets, chunk, QUAD)[0])
+        return for_tiles, for_one_row, stored([matrix[row, column]])[0]
 
-    values, *schedule = graph.once((weights, pitch), constants)
-    scratch = graph.allocate((THREADS, (1 + slab * taps + PANEL_CHUNKS * chunk) * pitch * lanes))
-    result = SparseProduct(
-        shape, torch.float32, left, tuple(schedule), values, chunk, slab, pitch, scratch
-    )
+    parts = graph.once((weights, pitch, may_be_one_row), constants)
+    vectors = (1 + slab * taps + PANEL_CHUNKS * chunk) * pitch + ceil_div(1 + channels, lanes)
+    scratch = graph.allocate((THREADS, vectors * lanes))
+    result = SparseProduct(shape, torch.float32, left, *parts, chunk, slab, pitch, scratch)
     graph.store(target := graph.allocate(shape, order=[rank, *range(rank)]), result)
     return target
 

@@ -1,4 +1,4 @@
-"""The steps around the two matrix kernels: where their operands lie, and their endings."""
+"""The step around the sparse kernel: packing its input, and running its ending."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from wolfling.export.arrays import View
 from wolfling.export.code.site import Dims, Site, StepFunction, even_groups, is_ragged
 from wolfling.export.sizes import product
-from wolfling.export.steps import PANEL_CHUNKS, DenseProduct, SparseProduct, Store
+from wolfling.export.steps import PANEL_CHUNKS, SparseProduct, Store
 from wolfling.jit.function import Function
 from wolfling.jit.values import (
     F32,
@@ -20,38 +20,10 @@ from wolfling.jit.values import (
     vector,
     where,
 )
-from wolfling.kernels.dense import Panels, Rows
-from wolfling.kernels.sparse.products import write_multiply
+from wolfling.kernels.sparse.products import each_bundle, multiply_row, write_multiply
+from wolfling.kernels.sparse.schedule import BUNDLE
 
-
-def write_dense(f: StepFunction, step: Store, node: DenseProduct) -> None:
-    """Threads share out the batch if it is large enough, and else each of its products."""
-    left, right, last = node.left, node.right, node.rank - 1
-    batch, rows = range(right.rank - 2), range(right.rank - 2, last)
-    depth = even_groups(node.depth_dims, [left]) or [()]
-    run, outer_depth = depth[-1], [dim for group in depth[:-1] for dim in group]
-    count = f.count(node, batch)
-    by_batch = (count >= 8 * f.parts) | (count % f.parts == 0)
-    first, end = f.share(count)
-    part = where(by_batch, 0, f.part), where(by_batch, 1, f.parts)
-
-    with f.loop(where(by_batch, first, 0), where(by_batch, end, count)) as matrix:
-
-        def ending(sums: Value, row: Value, column: Value, mask: Value | None) -> None:
-            site = Site(f).at(batch, matrix).at(rows, row)
-            site.vector_at([last], column, mask).finish(step, sums)
-
-        windows = Rows(
-            start=lambda row: f.address(left, (batch, matrix), (rows, row)),
-            length=f.count(left, run),
-            step=f.size(left.strides[run[-1]]) if run else 0,
-            runs=f.count(left, outer_depth),
-            run_offset=lambda index: f.distance(left, outer_depth, index),
-        )
-        strides = f.size(right.strides[-2]), f.size(node.panel_stride)
-        panels = Panels(f.address(right, (batch, matrix)), *strides)
-        shape = f.count(node, rows), f.count(left, node.depth_dims), f.count(node, [last])
-        node.tile.multiply(f, windows, panels, shape, ending, part, exact_rows=True)
+_CACHED_FLOATS = 1 << 17  # An array of up to this many is likely to be in the cache already.
 
 
 class SparseStep:
@@ -90,7 +62,12 @@ class SparseStep:
             self.start, self.stop = low * f.lanes, minimum(high * f.lanes, positions)
             self.depth = high - low
             panel_end = minimum(panel + PANEL_CHUNKS, end_chunk)
-            self.write_sums(panel, panel_end)
+            with f.if_else(bool(node.row_schedule) & (positions == 1)) as (one_row, many):
+                with one_row:
+                    if node.row_schedule:
+                        self.write_row_sums(panel, panel_end)
+                with many:
+                    self.write_sums(panel, panel_end)
             self.write_ending(panel * node.chunk, minimum(panel_end * node.chunk, node.shape[-1]))
 
     def write_sums(self, first_chunk: Value, end_chunk: Value) -> None:
@@ -118,6 +95,24 @@ class SparseStep:
                 for depth in range(1, node.pitch + 1):
                     with f.if_then((first <= slab) & (slab < end) & (self.depth == depth)):
                         f.call(self.multiply(depth), cell, bundles, offsets, *arguments)
+
+    def write_row_sums(self, first_chunk: Value, end_chunk: Value) -> None:
+        """One position would waste all lanes but one, so let them run along the nonzeros."""
+        f, node = self.f, self.node
+        _, cells, bundles, offsets = map(f.start_of, node.row_schedule)
+        inputs = f.at(self.sums, F32, PANEL_CHUNKS * node.chunk * self.column_floats)
+        f.put(f.convert(0, F32), inputs)
+        with f.loop(0, node.left.shape[self.channel_dim]) as channel:
+            source = f.address(node.left, ([self.channel_dim], channel))
+            f.put(f.get(source, F32), inputs, 1 + channel)
+        with (
+            f.loop(first_chunk, end_chunk) as chunk,
+            each_bundle(f, f.at(cells, I64, 2 * chunk), bundles, offsets) as bundle,
+        ):
+            sums = multiply_row(f, bundle, inputs, f.start_of(node.values))
+            for member in range(BUNDLE):
+                output = (chunk - first_chunk) * node.chunk + bundle.row(member)
+                f.put(sums.lane(member).to(self.floats), self.sums, output * f.lanes)
 
     def multiply(self, depth: int) -> Function:
         f = self.f
@@ -157,6 +152,7 @@ class SparseStep:
             def copy(is_first: bool) -> None:
                 with f.loop(first_channel, end_channel) as channel:
                     source = f.at(first, F32, f.distance(left, [self.channel_dim], channel))
+                    f.prefetch(f.at(source, F32, self.column_floats * stride), level=2)
                     column = 1 + (channel - first_channel) * self.taps
                     homes = f.at(self.packed, F32, column * self.column_floats + slot)
                     for tap in range(self.taps):
@@ -174,7 +170,7 @@ class SparseStep:
 
     def load(self, address: Value, stride: Operand, is_inside: Value) -> Value:
         f = self.f
-        if isinstance(stride, int) and stride in (0, 1):
+        if isinstance(stride, int) and stride == 1:
             return f.get(address, self.floats)
         if isinstance(stride, int) and stride == 2:
             return f.get(address, vector(F32, 2 * f.lanes)).shuffle(range(0, 2 * f.lanes, 2))
@@ -184,6 +180,7 @@ class SparseStep:
         f, step = self.f, self.step
         own = {id(view) for view in self.node.sources()}
         views = [step.target, *(view for view in step.reads() if id(view) not in own)]
+        moving = [v for v in views if v.buffer and v.extent == step.target.extent > _CACHED_FLOATS]
         with (
             self.each_run(views) as (site, inner, origin, low, high),
             f.loop(first_output, end_output) as output,
@@ -192,6 +189,9 @@ class SparseStep:
 
             def finish(index: Value, mask: Value | None) -> None:
                 here = site.at([len(self.rows)], output).vector_at(inner, index, mask)
+                for view in moving:  # The next tile's lines lie too far apart to be foreseen.
+                    address = f.address(view, *here.indices)
+                    f.prefetch(f.at(address, F32, self.column_floats), level=2)
                 here.finish(step, f.get(sums, self.floats, index))
 
             f.each_vector(low, high, f.lanes, finish, is_ragged(f.count(self.node, inner), f.lanes))
