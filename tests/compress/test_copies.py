@@ -17,7 +17,8 @@ from wolfling.compress import factorize, prune, shrink
 
 
 @pytest.fixture(
-    params=[partial(prune, sparsity=0.9), partial(factorize, rank=4)], ids=["prune", "factorize"]
+    params=[partial(prune, sparsity=0.9, refit=False), partial(factorize, rank=4)],
+    ids=["prune", "factorize"],
 )
 def compress(request):
     return request.param

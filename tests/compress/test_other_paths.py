@@ -29,7 +29,7 @@ WIDTHS = {
 def halved(model, *examples, **options):
     """Return the model with half of each group dead, and that model shrunk."""
     found = wf.channels(model, *examples)
-    pruned = wf.prune(model, 0.5, by=found, data=examples[:1], min_size=0, **options)
+    pruned = wf.prune(model, 0.5, by=found, data=[examples[:1]], min_size=0, **options)
     return pruned, wf.shrink(pruned, *examples)
 
 

@@ -33,7 +33,7 @@ def test_by_magnitude_it_matches_torchs_global_pruning(build):
 @zoo.every_model
 def test_the_weights_of_least_lamp_score_go(name):
     model, example = zoo.build(name)
-    pruned = prune(model, 0.8, data=[example])
+    pruned = prune(model, 0.8, data=[example], refit=False)
     scores = []
     for weight in large(model).values():
         squares, order = weight.detach().double().flatten().square().sort()
@@ -150,7 +150,7 @@ def test_excluded_layers_and_parameters_stay_whole():
     [
         ({"sparsity": 95}, r"sparsity must be a number in \[0, 1\]"),
         ({"sparsity": float("nan")}, "sparsity must be"),
-        ({"by": "channel"}, "by must be one of 'weight', 'filter'"),
+        ({"by": "channel"}, "by must be one of 'weight', 'block', 'filter'"),
         ({"by": "filter"}, "no group of hidden channels"),
         ({"min_size": 1600}, "Lower min_size"),
         ({"exclude": ["wait"]}, "matches no parameter"),

@@ -16,13 +16,15 @@ from wolfling.model.order import in_order
 from wolfling.model.selection import MIN_SIZE, Excluded, excluded
 from wolfling.model.tensors import named_tensors
 
-By = Literal["weight", "filter"] | Channels
+By = Literal["weight", "block", "filter"] | Channels
 
 
-def is_by_weight(by: By) -> bool:
-    if not isinstance(by, Channels) and by not in ("weight", "filter"):
-        raise ValueError(f"by must be one of 'weight', 'filter' or wf.channels(...), not {by!r}.")
-    return by == "weight"
+def is_by_channel(by: By) -> bool:
+    if not isinstance(by, Channels) and by not in ("weight", "block", "filter"):
+        raise ValueError(
+            f"by must be one of 'weight', 'block', 'filter' or wf.channels(...), not {by!r}."
+        )
+    return by not in ("weight", "block")
 
 
 def covered_channels(
