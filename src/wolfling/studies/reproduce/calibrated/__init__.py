@@ -1,0 +1,1 @@
+"""Compressing trained models from unlabelled inputs: `prune(data=...)` and `distill`."""
