@@ -50,14 +50,17 @@ nav:
       - Choosing: choosing.md
   - Train:
       - Muon: muon.md
+      - Training on a small device: small-device.md
       - Speed and memory: speed.md
       - Checkpoints and processes: distributed.md
       - Comparing optimizers: lab.md
   - Compress:
+      - Pretrained models: pretrained.md
       - Sparsity: sparsity.md
       - Sparse inference: inference.md
       - Channels: channels.md
       - Prune, factorize and save: compression.md
+      - Export: export.md
   - Theory:
       - The two papers: papers.md
       - Online learning: online.md
@@ -68,10 +71,13 @@ nav:
       - reference/lab.md
   - Results:
       - Muon: results/muon.md
+      - Memory in fine-tuning: results/memory.md
+      - Pretrained models: results/pretrained.md
       - Sparsity: results/sparsity.md
       - Sparse inference: results/inference.md
       - Channels: results/channels.md
       - Compression: results/compression.md
+      - Export: results/export.md
       - Step time and memory: results/speed.md
       - The papers' claims: results/papers.md
   - Project:

@@ -5,6 +5,7 @@ from wolfling.activations import compress_activations
 from wolfling.compress import (
     Summary,
     channels,
+    distill,
     factorize,
     load_pruned,
     low_rank_groups,
@@ -81,6 +82,7 @@ __all__ = [
     "channels",
     "compress_activations",
     "diagnose",
+    "distill",
     "factorize",
     "load_pruned",
     "low_rank_groups",
