@@ -4,8 +4,8 @@ glibc keeps freed memory for later, but seldom reuses the room of one tensor for
 heap grows while much of it is free. Handing each freed page back to the system would end that, at
 the price of a page fault for each page that is used again, which can double an iteration's time.
 
-alignment  lets a tensor take the room that an equal one has left
-slack      hands free pages back only when they are about to raise the peak
+allocation  lets a tensor take the room that an equal one has left
+slack       hands free pages back only when they are about to raise the peak
 
 Any other allocator is left to itself.
 """
@@ -32,9 +32,9 @@ def tuned() -> ExitStack:
             slack.forget_peak()
             _tuning.enter_context(glibc.keeping_freed_memory())
             if jit.shortcuts() and jit.available():
-                from wolfling.heap import alignment  # It needs llvmlite.
+                from wolfling.heap import allocation  # It needs llvmlite.
 
-                _tuning.enter_context(alignment.exact_fits_first())
+                _tuning.enter_context(allocation.in_use())
         _users += 1
     handle = ExitStack()
     handle.callback(_leave)

@@ -11,6 +11,9 @@ SLACK = 1 << 25
 """The bytes that the process may hold beyond the most that it has needed."""
 _LOOK_EVERY = 1 << 20  # Bytes of tensors. A look takes about 10 µs.
 
+headroom = ctypes.c_int64()
+"""The bytes that the process may yet grow by. Between looks, `allocation` counts them down."""
+
 _ceiling = 0
 _unseen = 0
 
@@ -18,7 +21,7 @@ _unseen = 0
 def forget_peak() -> None:
     """Start afresh, so that what the process once needed allows no slack now."""
     global _ceiling
-    _ceiling = 0
+    _ceiling, headroom.value = 0, SLACK
 
 
 def limit_slack(size: int) -> None:
@@ -28,11 +31,13 @@ def limit_slack(size: int) -> None:
     if _unseen < _LOOK_EVERY or not (libc := glibc.library()):
         return
     _unseen = 0
-    if glibc.resident_bytes() > _ceiling:
+    if (resident := glibc.resident_bytes()) > _ceiling:
         for start, length in _compilers_code() if "llvmlite.binding" in sys.modules else ():
             libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
         libc.malloc_trim(0)
-        _ceiling = max(_ceiling, glibc.resident_bytes() + SLACK)
+        resident = glibc.resident_bytes()
+        _ceiling = max(_ceiling, resident + SLACK)
+    headroom.value = _ceiling - resident
 
 
 @cache
