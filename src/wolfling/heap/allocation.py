@@ -4,7 +4,8 @@ torch gets its memory from `posix_memalign`. To be sure of finding an aligned ad
 for a little more than is asked, so the room of an equal tensor is just too small (its bug 14581).
 The function here first tries `malloc`, which takes such a room, and keeps the result if it is
 aligned. Either way it returns glibc's own memory, so it may come and go at any time. It also
-watches the headroom that `slack` has left, which one operation's temporaries can use up.
+watches the headroom that `slack` has left, which one operation's temporaries can use up, and asks
+for huge pages.
 
 It takes the place of `posix_memalign` in the table through which torch's `libc10` calls other
 libraries. No other library is affected. If that entry is not found, nothing changes.
@@ -27,6 +28,7 @@ from wolfling.jit.values import I8, I32, I64, POINTER, VOID, Value
 _SMALLEST = 1 << 16  # Bytes. Smaller holes are soon filled.
 _LARGE, _SAMPLES = 1 << 20, 8
 _ALIGNMENT = 64
+_HUGE_PAGE, _MADV_HUGEPAGE = 1 << 21, 14
 _HEADER = 8  # The bytes that glibc keeps before each piece of memory.
 
 
@@ -76,6 +78,7 @@ def _replacement() -> int:
             f.leave(error)
     with f.if_then(size >= _LARGE):
         _write_making_room(f, f.get(result, I64), size)
+        _write_asking_for_huge_pages(f, f.get(result, I64), size)
     f.finish(0)
 
     function = compiler.Compiled(module).function("aligned_memory")
@@ -97,3 +100,10 @@ def _write_making_room(f: Function, address: Value, size: Value) -> None:
         f.external("malloc_trim", I32, f.convert(0, I64))
         headroom.value = slack.SLACK
     f.put(headroom.value, counter)
+
+
+def _write_asking_for_huge_pages(f: Function, address: Value, size: Value) -> None:
+    """Where Linux grants them, memory that was handed back returns for a tenth of the time."""
+    start, end = (address + (_HUGE_PAGE - 1)) & -_HUGE_PAGE, (address + size) & -_HUGE_PAGE
+    with f.if_then(start < end):
+        f.external("madvise", I32, start.to(POINTER), end - start, f.convert(_MADV_HUGEPAGE, I32))

@@ -7,7 +7,7 @@ from functools import cache
 
 from wolfling.heap import glibc
 
-SLACK = 1 << 25
+SLACK = 24 << 20
 """The bytes that the process may hold beyond the most that it has needed."""
 _LOOK_EVERY = 1 << 20  # Bytes of tensors. A look takes about 10 µs.
 
