@@ -58,6 +58,13 @@ def transformer(dropout):
     return nn.Sequential(nn.Linear(48, 48), layer, nn.Linear(48, 4))
 
 
+def recurrent(cls):
+    cell = cls(48, 48)
+    model = Around(lambda x: cell(x)[0])
+    model.cell = cell
+    return model
+
+
 ROWS, IMAGES, TOKENS = noise((256, 48), 0), noise((8, 3, 22, 22), 0), noise((8, 32, 48), 0)
 MODELS = {
     "MLP": (mlp, ROWS),
@@ -68,6 +75,7 @@ MODELS = {
     "frozen statistics": (lambda: cnn().eval(), IMAGES),
     "attention": (partial(transformer, 0.1), TOKENS),
     "fused attention": (partial(transformer, 0.0), TOKENS),
+    "GRU": (partial(recurrent, nn.GRU), TOKENS),
     "halves": (partial(Around, lambda x: x[:, :24] * functional.silu(x[:, 24:])), ROWS),
     "overlaps": (partial(Around, lambda x: x[1:] * x[:-1] * x[:1].expand(255, 48)), ROWS),
     "a custom function": (partial(Around, lambda x: Square.apply(x, True)), ROWS),
