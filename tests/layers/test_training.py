@@ -2,6 +2,7 @@
 
 import copy
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import wolfling as wf
 from wolfling.layers import candidates
+from wolfling.studies.bench import inference_training
 
 
 def loss_of(model, example):
@@ -203,3 +205,13 @@ def test_distributed_data_parallel_takes_the_copy(tmp_path):
     finally:
         torch.distributed.destroy_process_group()
     torch.testing.assert_close(fast.state_dict(), alone.state_dict())
+
+
+def test_the_bench_weighs_what_training_holds(monkeypatch):
+    monkeypatch.setattr(wf, "to_sparse", partial(wf.to_sparse, min_sparsity=0.5))
+    _, (dense, sparse, *_) = inference_training.compare_training(
+        lambda: (nn.Linear(200, 200, bias=False), torch.randn(4, 200)), rounds=2
+    )
+    heading = "weights, gradients and state, MB"
+    assert dense[heading] == pytest.approx(16 * 200**2 / 1e6, rel=0.01)
+    assert sparse[heading] == pytest.approx(20 * 0.1 * 200**2 / 1e6, rel=0.05)
