@@ -128,6 +128,14 @@ def test_a_tied_weight_may_be_saved_once(tmp_path):
     assert_same_outputs(target, model, example)
 
 
+def test_a_saved_layer_may_have_no_nonzeros():
+    """Version 0.2.0 converted a weight that was all zeros."""
+    fast, x = converted(nn.Conv1d(3, 4, 2), torch.ones(3, 5)), torch.randn(2, 3, 5)
+    empty = {"values": torch.zeros(0), "columns": torch.zeros(0, dtype=torch.int16)}
+    fast.load_state_dict(empty | {"row_starts": torch.zeros(5).int(), "bias": torch.ones(4)})
+    assert torch.equal(fast(x), torch.ones(2, 4, 4))
+
+
 def test_a_head_that_was_saved_apart_from_its_table_is_untied():
     """Version 0.2.0 made such a head sparse, and left the table dense."""
     model, example = zoo.build("tied")

@@ -174,7 +174,7 @@ class SparseProduct(SparseLayer):
             prepared = self._prepared
             if prepared is None or prepared.stamp != stamp:
                 prepared = self._prepared = self._prepare(stamp, tensors)
-            if (product := prepared.product) and x.dtype is torch.float32 and x.numel():
+            if (product := prepared.product) and x.dtype is torch.float32 and x.data_ptr():
                 if torch.is_grad_enabled() and _needs_gradients(x, values, bias):
                     run = partial(self._with_kernels, product, x, values, bias, *options)
                     return Direct.apply(x, *tensors, *self._operator_arguments(*options), run)

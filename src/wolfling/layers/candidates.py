@@ -24,8 +24,8 @@ def may_change(layer: nn.Module) -> bool:
     return bool(forms.sparse_class(layer)) or attention.is_attention(layer) or _is_pool(layer)
 
 
-def is_table(layer: nn.Module) -> bool:
-    return forms.sparse_class(layer) is SparseEmbedding
+def are_tables(model: nn.Module, names: Candidate) -> bool:
+    return all(forms.sparse_class(model.get_submodule(name)) is SparseEmbedding for name in names)
 
 
 def pools(model: nn.Module, usage: Mapping[nn.Module, Usage]) -> list[Candidate]:
@@ -42,12 +42,13 @@ def pruned_layers(
     for weight, layers in _convertible(holders):
         if not _has_zeros(weight, level):
             continue
+        candidate = tuple(names[layer] for layer in layers)
         is_large = weight.numel() >= _LARGE_TABLE
-        if all(map(is_table, layers)) and not (is_large and _has_zeros(weight, WORTH_TRYING)):
+        if are_tables(model, candidate) and not (is_large and _has_zeros(weight, WORTH_TRYING)):
             continue
         is_lent = any(weight in usage[layer].lent for layer in layers)
         if not is_lent and any(usage[layer].count for layer in layers):
-            yield tuple(names[layer] for layer in layers)
+            yield candidate
 
     for layer, name in names.items():
         if attention.is_attention(layer) and usage[layer].count and not usage[layer].lent:

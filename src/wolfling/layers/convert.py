@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from time import perf_counter
 from typing import Generic
@@ -19,7 +19,7 @@ from wolfling.layers.sparse_copy import densify, equip
 from wolfling.model.comparing import difference, outputs_of, tolerance_for
 from wolfling.model.copies import Model, working_copy
 from wolfling.model.examples import Example, call, probing
-from wolfling.model.observing import Arguments, observe, watching_calls
+from wolfling.model.observing import Arguments, Usage, observe, watching_calls
 from wolfling.model.state import keeping_state
 from wolfling.model.tensors import check_model
 
@@ -107,22 +107,28 @@ class _Conversion(Generic[Model]):
     def choose(self) -> list[Candidate]:
         """Return the layers that have enough zeros and, if they are timed, are faster for it."""
         dense = self.build([])
-        replayed = {layer for layer in dense.modules() if candidates.may_change(layer)}
-        with probing(dense), keeping_state(dense), watching_calls(replayed, self._note_autocast):
+        layers = {layer for layer in dense.modules() if candidates.may_change(layer)}
+        with probing(dense), keeping_state(dense), watching_calls(layers, self._note_autocast):
             run = partial(call, dense, self.example)
-            usage = observe(dense, run, keep_calls_of=replayed if self.is_timed else ())
-        self.tolerance = max(
-            [tolerance_for(dense), *(torch.finfo(t).eps ** 0.5 for t in self.autocast.values())]
-        )
+            usage = observe(dense, run, keep_calls_of=layers if self.is_timed else ())
         pruned = list(candidates.pruned_layers(dense, usage, self.level))
         if not self.is_timed:
             return pruned
         if not jit.available():
             return []
 
-        tables = [c for c in pruned if all(candidates.is_table(dense.get_submodule(n)) for n in c)]
-        timed = [c for c in pruned if c not in tables] + candidates.pools(dense, usage)
-        sparse = self.build(timed)
+        tables = [names for names in pruned if candidates.are_tables(dense, names)]
+        products = [names for names in pruned if names not in tables]
+        faster = self._keep_faster(products + candidates.pools(dense, usage), dense, usage)
+        if set(products).isdisjoint(faster):
+            warnings.warn(_NONE_FASTER, stacklevel=3)
+        return tables + faster
+
+    def _keep_faster(
+        self, wanted: list[Candidate], dense: nn.Module, usage: Mapping[nn.Module, Usage]
+    ) -> list[Candidate]:
+        """Time each change on the calls that its layers received."""
+        sparse = self.build(wanted)
 
         def replay(model: nn.Module, names: Candidate) -> None:
             for name in names:
@@ -133,14 +139,10 @@ class _Conversion(Generic[Model]):
         with probing(dense):
             faster = [
                 names
-                for names in timed
+                for names in wanted
                 if _is_faster(partial(replay, sparse, names), partial(replay, dense, names))
             ]
-        if not self._gains_in_all(faster, dense):
-            faster = []
-        if not any(names in pruned for names in faster):
-            warnings.warn(_NONE_FASTER, stacklevel=3)
-        return tables + faster
+        return faster if self._gains_in_all(faster, dense) else []
 
     def _note_autocast(self, layer: nn.Module, _: Arguments) -> None:
         if torch.is_autocast_enabled("cpu"):
@@ -150,7 +152,7 @@ class _Conversion(Generic[Model]):
         """If sparse layers cost a transformer its fused path, the whole model must gain too."""
         if not any(isinstance(layer, nn.TransformerEncoderLayer) for layer in dense.modules()):
             return True
-        sparse = self.build(chosen := self.keep_harmless(chosen))
+        sparse = self.build(self.keep_harmless(chosen))
         if not leave_fused_paths(sparse):
             return True
         return _is_faster(*(partial(outputs_of, model, self.example) for model in (sparse, dense)))
@@ -158,13 +160,15 @@ class _Conversion(Generic[Model]):
     def keep_harmless(self, wanted: list[Candidate]) -> list[Candidate]:
         """Find by bisection the changes that, together, leave the example's outputs as they are."""
         expected = outputs_of(working_copy(self.model).eval(), self.example)
+        for_autocast = (torch.finfo(dtype).eps ** 0.5 for dtype in self.autocast.values())
+        tolerance = max([tolerance_for(self.model), *for_autocast])
         accepted: list[Candidate] = []
         pending = [wanted] if wanted else []
         while pending:
             trial = pending.pop()
             leave_fused_paths(copy := self.build(accepted + trial))
             try:
-                is_same = not difference(expected, outputs_of(copy, self.example), self.tolerance)
+                is_same = not difference(expected, outputs_of(copy, self.example), tolerance)
             except Exception:  # A model's code may fail in any way on a layer of another class.
                 is_same = False
             if is_same:
