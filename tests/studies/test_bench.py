@@ -10,7 +10,15 @@ from torch import nn
 
 from wolfling import jit
 from wolfling.lab.errors import InputError
-from wolfling.studies.bench import inference_suite, loop_suite, matchups, memory, shapes, tables
+from wolfling.studies.bench import (
+    inference_cases,
+    inference_suite,
+    loop_suite,
+    matchups,
+    memory,
+    shapes,
+    tables,
+)
 from wolfling.studies.bench.command import bench
 
 
@@ -86,7 +94,7 @@ def test_a_loop_is_compared_with_torchs_fastest_path(results, tmp_path, made_up_
 
 
 def test_every_runtime_computes_the_same_layer(monkeypatch, made_up_times):
-    layer = inference_suite._pruned(nn.Conv2d(4, 6, 3, 2, 1).eval(), 70)
+    layer = inference_cases.pruned(nn.Conv2d(4, 6, 3, 2, 1).eval(), 70)
     x = torch.randn(2, 4, 7, 7)
     fp32, int8 = (
         torch.from_numpy(run()[0]) for run in inference_suite._onnx_peers(layer, x).values()

@@ -62,7 +62,7 @@ def compressed(model: nn.Module, task: Task, by: By, level: float) -> nn.Module:
     frozen = [weight for weight in model.parameters() if not weight.requires_grad]
     if by == "rank":
         return factorize(model, budget=1 - level, data=data)
-    return prune(model, level, by=by, data=data, exclude=frozen)
+    return prune(model, level, by=by, data=data, refit=False, exclude=frozen)
 
 
 def _deployed(model: nn.Module, example: Tensor, by: By) -> nn.Module:

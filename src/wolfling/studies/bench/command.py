@@ -11,19 +11,43 @@ from wolfling.lab.errors import InputError
 from wolfling.lab.report import Report, Section
 from wolfling.lab.terminal import progress_bar
 from wolfling.lab.training import check_device
-from wolfling.studies.bench import inference_suite, loop_suite, memory, steps
+from wolfling.studies.bench import (
+    export_suite,
+    fine_tuning,
+    inference_suite,
+    loop_suite,
+    memory,
+    steps,
+)
 from wolfling.studies.bench.shapes import MODELS
 
-_CPU_SUITES = {"loops": loop_suite, "memory": memory, "inference": inference_suite}
+_CPU_SUITES = {
+    "loops": loop_suite,
+    "memory": memory,
+    "fine-tuning": fine_tuning,
+    "inference": inference_suite,
+    "export": export_suite,
+}
 
 
 def bench(
     suite: Annotated[
-        Literal["papers", "rules", "sets", "options", "loops", "memory", "inference"],
+        Literal[
+            "papers",
+            "rules",
+            "sets",
+            "options",
+            "loops",
+            "memory",
+            "fine-tuning",
+            "inference",
+            "export",
+        ],
         Option(
             help="Steps of FWAdaBound and GSAdam, of every other rule, in every set, with"
             " clipping, averaging or sparsity, or in hard training loops; a process's memory;"
-            " or sparse layers and models."
+            " the memory and time of fine-tuning real models; sparse layers and models, run and"
+            " trained; or exported models."
         ),
     ] = "papers",
     models: Annotated[

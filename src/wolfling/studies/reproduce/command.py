@@ -14,6 +14,9 @@ from wolfling.lab.terminal import console
 from wolfling.lab.training import check_device
 from wolfling.studies.reproduce import fwadabound as fw
 from wolfling.studies.reproduce import narrow_models
+from wolfling.studies.reproduce.activations import run_activations
+from wolfling.studies.reproduce.calibrated.study import run_pretrained
+from wolfling.studies.reproduce.calibrated.teachers import RECIPES
 from wolfling.studies.reproduce.gradient_sensitive import run_mnist
 from wolfling.studies.reproduce.muon import PROTOCOLS, run_muon
 from wolfling.studies.reproduce.muon_step import step_sections
@@ -132,6 +135,39 @@ def small_state(
     """Train with fp32, bf16 and int8 state on MNIST, CIFAR-10, Penn Treebank and Fashion-MNIST."""
     study = Study("Reproduce small state", seeds, out, device)
     run_states(study, Location(data, download))
+    study.publish()
+
+
+@app.command()
+def activations(
+    seeds: arguments.Seeds = 3,
+    data: arguments.Data = None,
+    download: arguments.Download = False,
+    out: arguments.Out = arguments.RESULTS,
+    device: arguments.Device = "cpu",
+) -> None:
+    """Train with 8- and 4-bit activations on CIFAR-10 and Banking77."""
+    study = Study("Reproduce activations", seeds, out, device)
+    run_activations(study, Location(data, download))
+    study.publish()
+
+
+@app.command()
+def pretrained(
+    task: Annotated[
+        list[str] | None,
+        typer.Option(help=f"Of {', '.join(RECIPES)}. May be repeated.", show_default="all"),
+    ] = None,
+    one_shot: Annotated[bool, typer.Option(help="Against Wanda and SparseGPT.")] = True,
+    distilled: Annotated[bool, typer.Option(help="Remove 80% of the blocks, and distill.")] = True,
+    seeds: arguments.Seeds = 3,
+    data: arguments.Data = None,
+    download: arguments.Download = False,
+    out: arguments.Out = arguments.RESULTS,
+) -> None:
+    """Compress trained models from unlabelled inputs, in one shot and by distillation."""
+    study = Study("Reproduce pretrained", seeds, out)
+    run_pretrained(study, Location(data, download), task or list(RECIPES), one_shot, distilled)
     study.publish()
 
 

@@ -78,7 +78,7 @@ def _sparsity(
 
 
 def _narrow(model: nn.Module, example: Tensor, level: float) -> nn.Module:
-    return wf.shrink(wf.prune(model, level, by="filter", data=[example]), example)
+    return wf.shrink(wf.prune(model, level, by="filter", data=[example], refit=False), example)
 
 
 def _fresh_narrow(build: Callable[[], nn.Module], example: Tensor, level: float) -> nn.Module:
