@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 import wolfling as wf
 from wolfling.compress import distill, distillation
 from wolfling.compress import divergence as measures
+from wolfling.compress.teacher import Teacher
 
 pytestmark = pytest.mark.filterwarnings("error:Training took")
 
@@ -199,3 +200,11 @@ def test_bad_arguments_are_named(pair, change, message):
     student, teacher, x = pair
     with pytest.raises(ValueError, match=message):
         distill(**{"student": student, "teacher": teacher, "data": [x]} | change(teacher))
+
+
+def test_a_state_with_as_many_layers_as_examples_is_not_taken_apart_by_layer():
+    torch.manual_seed(0)
+    teacher, x = nn.GRU(8, 24, 2, batch_first=True), torch.randn(4, 3, 8)
+    remembering = Teacher(teacher, x[:2], gives_all=False)
+    for batch in (x[:2], x[2:], x[1:3]):
+        torch.testing.assert_close(remembering(batch), list(teacher(batch)))

@@ -43,7 +43,7 @@ def select(batch: Example, axis: int | None, indices: Tensor) -> Example:
     """Return a copy of some examples."""
     if axis is None:
         return mapped(batch, lambda tensor: tensor.detach().clone())
-    before = (slice(None),) * axis
+    before: tuple[Any, ...] = (slice(None),) * axis
     return mapped(batch, lambda tensor: tensor.detach()[(*before, indices.to(tensor.device))])
 
 
@@ -59,33 +59,37 @@ def form(batch: Example, axis: int | None) -> Hashable:
     return repr(mapped(batch, lambda _: None)), *shapes  # type: ignore[arg-type, return-value]
 
 
-def example_axis(model: nn.Module, batch: Example) -> int | None:
+def example_axis(model: nn.Module, batch: Example, of_outputs_too: bool = False) -> int | None:
     """Find the dimension along which the model treats a batch's entries each on their own.
 
     It is the first or, where time comes first, the second. There is none in a batch of graphs, or
     in one that holds lists of values beside its tensors.
+
+    Args:
+        of_outputs_too: Whether each output must have its examples along that same dimension.
     """
     tensors = parts(batch) if is_plain(batch) else []
     for axis in (0, 1):
         lengths = {tensor.shape[axis : axis + 1] for tensor in tensors}
         if len(lengths) == 1 and all(lengths):
             with suppress(Exception):  # The model may refuse a part of its batch in any way.
-                if _is_separable(model, batch, axis):
-                    return axis
+                if axes := _output_axes(model, batch, axis):
+                    return None if of_outputs_too and axes != {axis} else axis
     return None
 
 
-def _is_separable(model: nn.Module, batch: Example, axis: int) -> bool:
-    """Tell whether the last of three examples gives the same outputs without the others."""
+def _output_axes(model: nn.Module, batch: Example, axis: int) -> set[int]:
+    """Return the outputs' axes of examples, if the last of three gives the same on its own."""
     indices = torch.arange(3) % count(batch, axis)
     together, alone = (
         [x for x in outputs_of(model, select(batch, axis, some)) if x.ndim]
         for some in (indices, indices[2:])
     )
-    last = []
+    last, axes = [], set()
     for both, one in zip(together, alone, strict=True):
         differing = [i for i, size in enumerate(both.shape) if size != one.shape[i]]
         if len(differing) != 1:
-            return False
+            return set()
+        axes.add(differing[0])
         last.append(both.chunk(3, differing[0])[2])
-    return bool(last) and difference(last, alone, 10 * tolerance_for(model)) is None
+    return set() if difference(last, alone, 10 * tolerance_for(model)) else axes

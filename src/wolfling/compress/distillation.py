@@ -98,7 +98,7 @@ def distill(
     with seeded(seed, student), torch.inference_mode(False), _as_at_inference(student):
         if steps is None:
             data = data if isinstance(data, Sized) and _has_length(data) else _kept(data)
-            steps = epochs * len(data)  # type: ignore[arg-type]
+            steps = epochs * len(data)
         stream = _repeated(data)
         checks = list(islice(stream, min(steps, _CHECKS)))
         if not checks:
@@ -110,7 +110,7 @@ def distill(
             _undoing_harm(lesson, weights, checks),
             tqdm(examples, "Distilling", steps, leave=False, disable=hidden) as bar,
         ):
-            _train(lesson, weights, bar, lr, lesson.suits_bfloat16(checks[0]))
+            _train(lesson, weights, bar, steps, lr, lesson.suits_bfloat16(checks[0]))
     return student
 
 
@@ -167,7 +167,9 @@ class _Lesson:
         return measure(found, expected, self._temperature)
 
 
-def _train(lesson: _Lesson, weights: list[Tensor], bar: tqdm, lr: float, in_bfloat16: bool) -> None:
+def _train(
+    lesson: _Lesson, weights: list[Tensor], bar: tqdm, steps: int, lr: float, in_bfloat16: bool
+) -> None:
     """A weight without a gradient never moves under Adam, so the zeros are safe at every moment.
 
     A matrix that is all zeros has yet to be trained, as in a new LoRA, and stays free.
@@ -175,9 +177,9 @@ def _train(lesson: _Lesson, weights: list[Tensor], bar: tqdm, lr: float, in_bflo
     known = matrices(lesson.student)
     masks = {w: w != 0 for w in weights if w in known and w.any() and not w.all()}
     optimizer = AdamW(weights, lr, betas=(0.9, 0.98), eps=1e-12, weight_decay=0)
-    warmup = max(1, round(_WARMUP * bar.total))
+    warmup = max(1, round(_WARMUP * steps))
     for step, example in enumerate(bar):
-        factor = min((step + 1) / warmup, (bar.total - step) / max(1, bar.total - warmup))
+        factor = min((step + 1) / warmup, (steps - step) / max(1, steps - warmup))
         optimizer.param_groups[0]["lr"] = lr * factor
         with keeping_state(lesson.student), torch.enable_grad():
             loss = lesson.loss(example, in_bfloat16)
@@ -188,9 +190,10 @@ def _train(lesson: _Lesson, weights: list[Tensor], bar: tqdm, lr: float, in_bflo
                 )
             if loss.requires_grad:
                 loss.backward(inputs=weights)
-        for weight, mask in masks.items():
+        for weight in weights:
             if weight.grad is not None:
-                weight.grad = weight.grad.to_dense().mul_(mask)
+                dense = weight.grad.to_dense()  # An embedding's may be sparse.
+                weight.grad = dense.mul_(masks[weight]) if weight in masks else dense
         optimizer.step()
         optimizer.zero_grad()
         bar.set_postfix(loss=loss.item(), refresh=False)

@@ -93,6 +93,7 @@ def prune(
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
     ):
         if is_by_channel(by):
             example, data = (None, None) if data is None else peek(data)
@@ -170,7 +171,7 @@ def _refitted(
     if cut.channels is not None:
         reconstruction.prune_channels(fitted, cut.channels, cut.names, cut.level)
     else:
-        axes = cut.block_axes and {tensors[name]: axis for name, axis in cut.block_axes.items()}
+        axes = {tensors[name]: axis for name, axis in (cut.block_axes or {}).items()}
         reconstruction.prune(fitted, axes or None, cut.uniform)
 
     candidates = [fitted, plain]
@@ -196,11 +197,10 @@ def _distances(
         with keeping_state(model), probing(model):
             return [tensor.clone() for tensor in predictions(call(model, example))]
 
-    copies = [working_copy(candidate) for candidate in candidates]
-    totals = [0.0] * len(copies)
+    totals = [0.0] * len(candidates)
     for example in examples:
         expected = predicted(dense, example)
-        found = [predicted(copy, example) for copy in copies]
+        found = [predicted(candidate, example) for candidate in candidates]
         if all([x.shape for x in own] == [x.shape for x in expected] for own in found):
             for number, own in enumerate(found):
                 pairs = paired_rows(own, expected, example)

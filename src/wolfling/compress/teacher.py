@@ -27,7 +27,7 @@ class Teacher:
 
     def __init__(self, model: nn.Module, first: Example, gives_all: bool) -> None:
         self._model, self._gives_all = model, gives_all
-        self._axis = None if gives_all else batches.example_axis(model, first)
+        self._axis = None if gives_all else batches.example_axis(model, first, of_outputs_too=True)
         self._known: dict[Hashable, Any] = {}
         self._room = _BYTES
 
@@ -46,7 +46,8 @@ class Teacher:
         return output
 
     def _remember(self, keys: list[Hashable], output: Any) -> None:
-        size = sum(x.nbytes for x in tensors_in(output)) + _BYTES_PER_ENTRY * len(keys)
+        cache = getattr(getattr(output, "past_key_values", None), "__dict__", None)
+        size = sum(x.nbytes for x in tensors_in([output, cache])) + _BYTES_PER_ENTRY * len(keys)
         if not keys or size > self._room:
             return
         self._room -= size
@@ -55,7 +56,7 @@ class Teacher:
         elif all(x.shape[axis : axis + 1] == (len(keys),) for x in output):
             rows = zip(*(x.unbind(axis) for x in output), strict=True)
             self._known.update(zip(keys, rows, strict=False))
-        else:  # The outputs have their examples along another axis.
+        else:  # An example has several rows of the outputs.
             self._axis, self._known, self._room = None, {}, _BYTES
 
     def _keys(self, batch: Example) -> list[Hashable]:

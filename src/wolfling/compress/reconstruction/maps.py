@@ -88,7 +88,7 @@ def linear_maps(
     vectors = [(view, shift.vector) for view, shift in shifts.items() if shift]
     owners = Counter(vector for _, vector in vectors)
     free = _read_only_as([vector for view, vector in vectors for _ in uses[view]], reads)
-    found = []
+    found: list[LinearMap] = []
     for view in sorted((view for view in uses if view.base in fitted), key=start):
         shift = shifts[view]
         base = shift.vector.base if shift and owners[shift.vector] == 1 else None

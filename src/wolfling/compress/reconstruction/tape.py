@@ -107,7 +107,7 @@ class _Recorder:
         results, function = _as_tuple(operation.result), operation.function
         if not any(map(_varies, results)) or operation.name.startswith("rand"):
             return
-        first = operation.args[0] if operation.args else None
+        first: Any = operation.args[0] if operation.args else None
         if _varies(first) and first not in self.slots:
             base = self._bases.get(first, first)
             if function.is_view or torch.Tag.inplace_view in function.tags:

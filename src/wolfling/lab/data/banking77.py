@@ -52,7 +52,7 @@ def _rows(data: bytes) -> list[tuple[str, str]]:
     text = from_bytes(data, cp_isolation=_ENCODINGS, threshold=1).best()
     lines = io.StringIO(str(text or ""), newline=None)
     delimiter, text_column, intent_column, width = _read_header(lines)
-    rows = []
+    rows: list[tuple[str, str]] = []
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     try:
         for row in reader:

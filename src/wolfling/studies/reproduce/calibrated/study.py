@@ -10,7 +10,6 @@ from safetensors.torch import save_model
 from torch import Tensor, nn
 
 import wolfling as wf
-from wolfling.compress import distill
 from wolfling.lab.data import Location
 from wolfling.lab.errors import check_names
 from wolfling.lab.report import Estimate, Row, Section
@@ -42,7 +41,7 @@ class Subject:
 
     def distill(self, student: nn.Module, seed: int) -> nn.Module:
         epochs, lr = self.recipe.extra_epochs, self.recipe.distilling_lr
-        return distill(student, self.model, self.task.train, epochs=epochs, lr=lr, seed=seed)
+        return wf.distill(student, self.model, self.task.train, epochs=epochs, lr=lr, seed=seed)
 
     def row(self, method: str, make: Callable[[int], nn.Module], seeds: int) -> Row:
         """Make a model from each seed, and summarize the figures."""
