@@ -33,8 +33,6 @@ LEVELS = (70, 90, 95)
 _ONNX, _INT8 = "ONNX Runtime, fp32", "ONNX Runtime, int8"
 
 
-_pruned = pruned
-
 Work = Callable[[], object]
 
 
