@@ -1,13 +1,4 @@
-"""Compiles a model into a C library. Only `export` itself loads sympy, llvmlite and the tracer.
-
-signature, freedom, capture     the model's inputs, their free sizes, and torch's trace
-translating, lowering/          from torch's operations to formulas over views of memory
-sizes, arrays, steps, graph     those formulas, and the steps that store them
-passes                          fusing steps, and planning their memory
-code/                           from steps to LLVM, on `kernels`
-building, folder, runtime       the files, and the Python package among them
-checking, compiling             the comparison with torch, and the order of all this
-"""
+"""Compiles a model into a C library that needs no PyTorch. `compiling` maps the other files."""
 
 import os
 from collections.abc import Iterable
@@ -56,22 +47,19 @@ def export(
         ExportError: The model cannot be compiled, or the result differs. Nothing is written.
         FileExistsError: The folder holds something other than an export.
 
-    Example:
-        ```python
-        import tempfile
-
-        model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 3))
-        with tempfile.TemporaryDirectory() as parent:
-            result = wf.export(model, torch.randn(4, 8), f"{parent}/classifier")
-            assert result(torch.randn(9, 8).numpy()).shape == (9, 3)
-        ```
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 3))
+        >>> result = export(model, torch.randn(4, 8), "classifier")
+        classifier, for ...
+        >>> result(torch.randn(9, 8).numpy()).shape
+        (9, 3)
     """
     check_model(model)
     if bits in (8, 4):
         raise NotImplementedError(f"export has no {bits}-bit kernels. Use bits=32.")
     if bits != 32:
         raise ValueError(f"bits must be 32, not {bits!r}.")
-    from wolfling.export.compiling import Compilation
+    from wolfling.export.compiling import Compilation  # It loads sympy and llvmlite.
 
     result = Compilation(model, example, Path(folder), data, target, dynamic_shapes).run()
     print(result)

@@ -29,7 +29,7 @@ class Build(NamedTuple):
 def build(
     folder: Path, name: str, machine: Machine, signature: Signature, trace: Trace, graph: Graph
 ) -> Build:
-    """Write every file. If this process cannot load the library, compile its code again for here."""
+    """Write every file. If the library cannot run here, also compile its code for here."""
     memory, names = Memory(graph), [*signature.names, *trace.state_names]
     offsets = [memory.places[view.buffer][1] for view in graph.state]
     about = {

@@ -50,12 +50,18 @@ def _free_lengths(model: nn.Module) -> Iterator[None]:
 
 
 class _Flat(nn.Module):
-    """A model that takes and returns flat tuples of tensors."""
+    """A model that takes and returns flat tuples of tensors. It reports its outputs' form."""
 
-    def __init__(self, model: nn.Module, signature: Signature, ties: Sequence[list[Axis]]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        signature: Signature,
+        ties: Sequence[list[Axis]],
+        report: Callable[[Any], None],
+    ) -> None:
         super().__init__()
-        self.model, self.example_with, self.ties = model, signature.example_with, ties
-        self.report: Callable[[Any], None] = lambda tree: None
+        self.model, self.example_with = model, signature.example_with
+        self.ties, self.report = ties, report
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         for (number, dim), *others in self.ties:
@@ -91,8 +97,9 @@ class Trace:
         free: Sequence[Axis],
         ties: Sequence[list[Axis]],
     ) -> None:
-        flat, reports = _Flat(model, signature, ties), []  # type: ignore[var-annotated]
-        flat.report = lambda report: reports.append(report)
+        # torch undoes whatever a module assigns to itself in a trace, so it reports to a function.
+        reports: list[Any] = []
+        flat = _Flat(model, signature, ties, lambda report: reports.append(report))
         with keeping_state(model), probing(flat), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             with contextlib.redirect_stderr(io.StringIO()):  # torch prints each graph that fails.

@@ -1,4 +1,13 @@
-"""An export from start to end: trace, lower, build, check, and put the folder in place."""
+"""An export from start to end: trace, lower, build, check, and put the folder in place.
+
+signature, freedom, capture     the model's inputs, their free sizes, and torch's trace
+translating, lowering/          from torch's operations to formulas over views of memory
+sizes, arrays, steps, graph     those formulas, and the steps that store them
+passes                          fusing steps, and planning their memory
+code/                           from steps to LLVM, on `kernels`
+building, folder, runtime       the files, and the Python package among them
+checking                        the comparison with torch
+"""
 
 import shlex
 import warnings
@@ -29,6 +38,13 @@ from wolfling.model.copies import working_copy
 from wolfling.model.examples import Example
 
 CHECKED_BATCHES = 16
+
+_OTHERWISE_AT_ONE = "The model acts otherwise at 1: export it with an example of that size."
+_HIDDEN_STATE = (
+    "The model remembers earlier calls in plain attributes. Each call of the export starts as the "
+    "model would now. To carry a state over, keep it in a buffer that forward changes in place, or "
+    "take it as an input and return it."
+)
 
 
 class Compilation:
@@ -94,20 +110,16 @@ class Compilation:
                     path.unlink()
                 built = build(draft, self.name, self.machine, self.signature, trace, graph)
             if checker.has_hidden_state():
-                _warn(
-                    "The model remembers earlier calls in plain attributes. Each call of the export "
-                    "starts as the model would now. To carry a state over, keep it in a buffer "
-                    "that forward changes in place, or take it as an input and return it."
-                )
+                _warn(_HIDDEN_STATE)
             if built.link_failure:
                 _warn(
                     f"No shared library was made, as {built.link_failure}. To finish the export, "
-                    f"run this with a C compiler for its target: cd {shlex.quote(str(self.folder))} "
-                    f"&& {built.about['link']}"
+                    "run this with a C compiler for its target: "
+                    f"cd {shlex.quote(str(self.folder))} && {built.about['link']}"
                 )
-            size = sum(path.stat().st_size for path in draft.iterdir())
+            total = sum(path.stat().st_size for path in draft.iterdir())
             latency = checker.latency()
-        return Exported(self.folder, built.about, built.model, checker.error, size, latency)
+        return Exported(self.folder, built.about, built.model, checker.error, total, latency)
 
 
 def _warn(message: str) -> None:

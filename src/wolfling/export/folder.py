@@ -19,6 +19,7 @@ from typing import Any
 
 from wolfling.export.code.interface import MAX_RANK
 from wolfling.export.graph import DTYPES
+from wolfling.export.result import summary
 from wolfling.export.targets import Machine
 
 FORMAT = "wolfling export 1"
@@ -55,8 +56,8 @@ def check_replaceable(folder: Path) -> None:
             own |= {f"{about['name']}.h", f"{about['name']}.o"}
     if others := present - own:
         raise FileExistsError(
-            f"{folder} holds {min(others)!r}, which is no part of an export, and an export replaces "
-            "the whole folder. Move that out, or export to another name."
+            f"{folder} holds {min(others)!r}, which is no part of an export, and exporting would "
+            "delete it. Move that out, or export to another name."
         )
 
 
@@ -136,7 +137,7 @@ def write_texts(folder: Path, about: Mapping[str, Any]) -> None:
     shutil.copyfile(_HERE / "runtime.py", folder / "__init__.py")
     name = about["name"]
     lines = [
-        f"{kind}[{number}]  {tensor['name']}: {tensor['dtype']} ({', '.join(map(str, tensor['shape']))})"
+        f"{kind}[{number}]  {summary(tensor)}"
         for kind in ("inputs", "outputs")
         for number, tensor in enumerate(about[kind])
     ]
@@ -144,9 +145,9 @@ def write_texts(folder: Path, about: Mapping[str, Any]) -> None:
         offsets = ", ".join(str(part["offset"]) for part in state)
         lines += [
             "",
-            f"The last {len(state)} inputs are the state: pass the last outputs of the call before.",
+            f"The last {len(state)} inputs are the state: pass the last outputs of the call before",
+            f"or, at first, the data in weights.bin at the bytes {offsets}.",
         ]
-        lines += [f"Their first values lie in weights.bin, at the bytes {offsets}."]
     dtypes = (f"{name}_{str(dtype).removeprefix('torch.')}" for dtype in DTYPES)
     header = Template((_HERE / "templates" / "model.h").read_text(encoding="utf-8")).substitute(
         name=name,

@@ -15,7 +15,7 @@ from wolfling.model.comparing import outputs_of
 
 
 class Freedom(NamedTuple):
-    """What `Trace` takes: inputs without a free size of 1, the free axes, and those that are tied."""
+    """What `Trace` takes: inputs without a free size of 1, the free axes, and their ties."""
 
     tensors: list[Tensor]
     free: list[Axis]
@@ -74,7 +74,7 @@ def apply_requests(graph: Graph, signature: Signature, requests: Mapping[Axis, A
             if getattr(request, "type", None) != Dim.AUTO.type:
                 raise ExportError(
                     f"dynamic_shapes frees {name}, but the model's code fixes it at {size}. Leave "
-                    "it out, or read that size with x.shape[i], and do not pass it to int() or range()."
+                    "it out, or keep that size away from int() and from loops in Python."
                 )
             continue
         if request.min is not None and request.min > 1:

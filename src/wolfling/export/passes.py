@@ -66,8 +66,8 @@ def _absorb(reader: Store, writer: Store) -> bool:
     (read,) = reads
     if not same(product(read.shape), buffer.count):
         return False
-    target, value, read = (_aligned(x, read, written) for x in (reader.target, reader.value, read))
-    if not isinstance(target, View) or value is None or read != written:
+    target, value = (_aligned(array, read, written) for array in (reader.target, reader.value))
+    if not isinstance(target, View) or value is None or _aligned(read, read, written) != written:
         return False
     if writer.aggregate and written.rank and not target.is_contiguous_along(written.order()[-1]):
         return False  # The kernel stores vectors along that dimension.

@@ -31,12 +31,14 @@ class Exported:
         return self.model(*args, **kwargs)
 
     def __str__(self) -> str:
-        inputs = (
-            f"\n  {tensor['name']}: {tensor['dtype']} ({', '.join(map(str, tensor['shape']))})"
-            for tensor in self.about["inputs"]
-        )
+        inputs = (f"\n  {summary(tensor)}" for tensor in self.about["inputs"])
         text = (
             f"{self.folder}, for {self.about['target']}: {self.bytes / 1e6:.2f} MB, an error of "
             f"{self.error:.1e}, and {self.latency * 1e3:.3g} ms on the example here. It takes"
         )
         return "".join([text, *inputs]).encode("ascii", "backslashreplace").decode()
+
+
+def summary(tensor: dict[str, Any]) -> str:
+    """Describe an input or an output of `model.json` in one line."""
+    return f"{tensor['name']}: {tensor['dtype']} ({', '.join(map(str, tensor['shape']))})"

@@ -1,4 +1,4 @@
-"""A model's inputs and outputs as flat lists of tensors, and which of the inputs' sizes are free."""
+"""A model's inputs and outputs as flat lists of tensors, and the sizes that are to be free."""
 
 import dataclasses
 import inspect
@@ -94,7 +94,7 @@ class Signature:
         return tensors
 
     def requests(self, dynamic_shapes: Any) -> dict[Axis, Any]:
-        """Return the `Dim` that `dynamic_shapes`, which is written as for torch, gives each axis."""
+        """Return the `Dim` of each axis that `dynamic_shapes` names, in torch's notation."""
         is_one_spec = isinstance(dynamic_shapes, Mapping) and int in map(type, dynamic_shapes)
         if is_one_spec and len(self.arguments) == 1:
             dynamic_shapes = (dynamic_shapes,)

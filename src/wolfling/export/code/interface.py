@@ -194,8 +194,8 @@ class Library:
                 self.check_pointers(f, data := f.get(tensors, POINTER, number * _TENSOR + _DATA))
                 f.put(data, context, memory.places[view.buffer][0])
         start = f.at(workspace, I8, -workspace.to(I64) & (ALIGNMENT - 1))
-        with f.loop(memory.words - len(memory.slots), memory.words) as word:
-            f.put(f.at(start, I8, f.get(context, I64, word)), context, word)
+        with f.loop(memory.words - len(memory.slots), memory.words) as slot:
+            f.put(f.at(start, I8, f.get(context, I64, slot)), context, slot)
         f.call(schedule, context)
         f.finish(f.get(context, I64, Memory.STATUS))
 

@@ -40,7 +40,7 @@ def write_loops(f: StepFunction, step: Store) -> None:
     length = f.count(target, inner)
 
     def finish(site: Site) -> None:
-        site.finish(step, reduction and _reduce(site, reduction))
+        site.finish(step, _reduce(site, reduction) if reduction else None)
 
     if step.shift:  # Entries may collide, and then the last must win.
         with f.if_then(f.part == 0), Site(f).each(target, [*outer, inner]) as site:

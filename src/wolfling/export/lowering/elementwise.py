@@ -45,10 +45,8 @@ _ON_FLOATS: dict[str, Callable[..., Any]] = {
     "silu": formulas.silu,
     "hardsigmoid": formulas.hardsigmoid,
     "hardswish": formulas.hardswish,
-    "leaky_relu": lambda x, slope=0.01: ops.where(x > 0, x, x * slope),
-    "elu": lambda x, alpha=1, scale=1, inner=1: (
-        scale * ops.where(x > 0, x, alpha * formulas.expm1(x * inner))
-    ),
+    "leaky_relu": formulas.leaky_relu,
+    "elu": formulas.elu,
 }
 """Formulas in `ops`."""
 

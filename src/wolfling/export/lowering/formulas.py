@@ -77,6 +77,14 @@ def gelu_by_tanh(x: Value) -> Value:
     return x * sigmoid(math.sqrt(8 / math.pi) * x * (0.044715 * x * x + 1))
 
 
+def leaky_relu(x: Value, slope: Value = 0.01) -> Value:
+    return ops.where(x > 0, x, x * slope)
+
+
+def elu(x: Value, alpha: Value = 1, scale: Value = 1, input_scale: Value = 1) -> Value:
+    return scale * ops.where(x > 0, x, alpha * expm1(x * input_scale))
+
+
 def silu(x: Value) -> Value:
     return x * sigmoid(x)
 

@@ -119,10 +119,12 @@ def sparse_product(graph: Graph, left: View, weights: View, groups: int = 1) -> 
             for_one_row = stored(make_schedule(pattern, offsets, chunk, QUAD)[0])
         return for_tiles, for_one_row, stored([matrix[row, column]])[0]
 
-    parts = graph.once((weights, pitch, may_be_one_row), constants)
+    schedule, row_schedule, values = graph.once((weights, pitch, may_be_one_row), constants)
     vectors = (1 + slab * taps + PANEL_CHUNKS * chunk) * pitch + ceil_div(1 + channels, lanes)
     scratch = graph.allocate((THREADS, vectors * lanes))
-    result = SparseProduct(shape, torch.float32, left, *parts, chunk, slab, pitch, scratch)
+    result = SparseProduct(
+        shape, torch.float32, left, schedule, row_schedule, values, chunk, slab, pitch, scratch
+    )
     graph.store(target := graph.allocate(shape, order=[rank, *range(rank)]), result)
     return target
 

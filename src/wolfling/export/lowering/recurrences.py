@@ -102,7 +102,8 @@ def recurrence(
 ) -> list[Array]:
     graph, (length, *shape) = call.graph, call.shape
     inputs, cell = graph.stored(inputs), graph.allocate(first_cell.shape)
-    weight, bias, projection = (x and graph.stored(x) for x in (weight, bias, projection))
+    weight = graph.stored(weight)
+    bias, projection = (x and graph.stored(x) for x in (bias, projection))
     states = graph.allocate((length + 1, *shape))
     graph.store(states.select(0, 0), hidden.expand(tuple(shape)))
     graph.store(cell, first_cell)

@@ -121,7 +121,7 @@ def batch_norm(
     call: Call, x: Array, gain: Any, bias: Any, mean: Any, variance: Any, _: float, eps: float
 ) -> list[Array]:
     graph, parts = call.graph, (gain, bias, mean, variance)
-    known = [getattr(part, "constant", None) for part in parts]
+    known: list[Any] = [getattr(part, "constant", None) for part in parts]
     if all(tensor is not None for tensor in known):
         gain, bias, mean, variance = (tensor.double() for tensor in known)
         scale = gain * (variance + eps).rsqrt()

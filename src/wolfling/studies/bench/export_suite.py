@@ -5,6 +5,7 @@ import copy
 import io
 import statistics
 import time
+import warnings
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
@@ -16,22 +17,21 @@ import torch
 from torch import Tensor, nn
 
 import wolfling as wf
-from wolfling.export import export
+from wolfling.export import Exported, export
 from wolfling.lab import models
 from wolfling.lab.errors import InputError
 from wolfling.lab.report import Row
-from wolfling.lab.training import seed_generators
 from wolfling.model.layers import Kind
 from wolfling.model.matrices import matrices
 from wolfling.studies.bench import inference_cases, onnx_runtime
 from wolfling.studies.bench.inference_cases import Case
 from wolfling.studies.bench.tables import Table, fastest, ratio_note, speedup, time_across_pools
 
-SPARSITY = 0.9
-"""The share of zeros, which lie at random in every linear and convolutional layer."""
+_LEVEL = 90
+"""The percentage of zeros, which lie at random in every layer but the embeddings."""
 
 _PEERS = ("ONNX Runtime", "OpenVINO")
-_DENSE, _SPARSE = "export", f"export, {SPARSITY:.0%} zeros"
+_DENSE, _SPARSE = "export", f"export, {_LEVEL}% zeros"
 
 
 class _FirstOutput(nn.Module):
@@ -102,12 +102,12 @@ class Contenders:
     """One model, made ready for each runtime."""
 
     def __init__(self, case: Case, folder: Path) -> None:
-        seed_generators(0)
-        model, self.x = case()
-        self.model, pruned = model.eval(), _pruned(model.eval())
-        self.sparse_copy = wf.to_sparse(pruned, self.x)
-        self.onnx = onnx_runtime.export(model, self.x)["fp32"]
-        self.exports, self.seconds = {}, {}
+        model, self.x = inference_cases.build(case)
+        pruned = _pruned(model)
+        self.model, self.pruned = model, pruned
+        self.onnx = _as_onnx(model, self.x)
+        self.exports: dict[str, Exported] = {}
+        self.seconds: dict[str, float] = {}
         for name, source in ((_DENSE, model), (_SPARSE, pruned)):
             began = time.perf_counter()
             with contextlib.redirect_stdout(io.StringIO()):
@@ -120,7 +120,7 @@ class Contenders:
             "torch": partial(self.model, self.x),
             "ONNX Runtime": onnx_runtime.runner(self.onnx, self.x),
             "OpenVINO": _in_openvino(self.onnx, self.x),
-            f"to_sparse, {SPARSITY:.0%} zeros": partial(self.sparse_copy, self.x),
+            f"to_sparse, {_LEVEL}% zeros": partial(wf.to_sparse(self.pruned, self.x), self.x),
         }
         for name, exported in self.exports.items():
             exported.model.threads = torch.get_num_threads()
@@ -143,8 +143,16 @@ def _pruned(model: nn.Module) -> nn.Module:
     pruned = copy.deepcopy(model)
     for matrix in matrices(pruned).values():
         if matrix.kind is not Kind.EMBEDDING:
-            matrix.tensor.mul_(torch.rand_like(matrix.tensor) >= SPARSITY)
+            matrix.tensor.mul_(100 * torch.rand_like(matrix.tensor) >= _LEVEL)
     return pruned
+
+
+def _as_onnx(model: nn.Module, x: Tensor) -> bytes:
+    """The peers get fixed shapes, at which they are fastest."""
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(model, (x,), input_names=["x"], verbose=False, dynamo=True)
+    assert program
+    return program.model_proto.SerializeToString()
 
 
 def _in_openvino(file: bytes, x: Tensor) -> Callable[[], object]:
