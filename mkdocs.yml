@@ -60,7 +60,7 @@ nav:
       - Sparse inference: inference.md
       - Channels: channels.md
       - Prune, factorize and save: compression.md
-      - Export: export.md
+      - Running without PyTorch: export.md
   - Theory:
       - The two papers: papers.md
       - Online learning: online.md
@@ -68,6 +68,7 @@ nav:
       - reference/optimizers.md
       - reference/sets.md
       - reference/compression.md
+      - reference/export.md
       - reference/lab.md
   - Results:
       - Muon: results/muon.md

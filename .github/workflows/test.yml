@@ -41,6 +41,9 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
           cache: pip
+      - name: Install the tools that test exports for Arm
+        if: matrix.lint
+        run: sudo apt-get update && sudo apt-get install -y gcc-aarch64-linux-gnu qemu-user
       - name: Install wolfling
         run: python -m pip install -e ".[dev]"
       - name: Remove a dependency

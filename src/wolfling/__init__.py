@@ -15,6 +15,7 @@ from wolfling.compress import (
     sparse_groups,
     summary,
 )
+from wolfling.export import export
 from wolfling.layers import to_dense, to_sparse
 from wolfling.model.channels import Channels
 from wolfling.optim.adaptive import AdaBound, AdaHMG, DiffGrad
@@ -83,6 +84,7 @@ __all__ = [
     "compress_activations",
     "diagnose",
     "distill",
+    "export",
     "factorize",
     "load_pruned",
     "low_rank_groups",
