@@ -33,5 +33,5 @@ def test_the_study_trains_each_way(tmp_path):
     task = lab.Task(lambda: activations.Autocast(model), batches, batches, batches, epochs=2)
     activations.compare_memory(study := Study("Memory", 1, tmp_path), task, lr=0.01)
     rows = study.sections[0].table
-    assert len(rows) == 3
+    assert len(rows) == 2
     assert all(row["accuracy"].mean > 90 for row in rows)

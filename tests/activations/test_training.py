@@ -223,6 +223,30 @@ def test_layers_are_compressed_when_the_model_itself_is_never_called():
         assert 0 < error(gradient(chain, ROWS), exact) < 0.01
 
 
+def test_a_model_without_layers_is_compressed_as_it_runs():
+    class Functional(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.matrices = nn.ParameterList(noise((48, 48), seed) / 7 for seed in range(6))
+
+        def forward(self, x):
+            memories = []
+            for matrix in self.matrices:
+                x = torch.tanh(x @ matrix)
+                memories.append(weakref.ref(x.untyped_storage()))
+            self.alive = sum(memory() is not None for memory in memories)
+            return x
+
+    exact = gradient(model := Functional(), ROWS)
+    assert model.alive == 6
+    with wf.compress_activations(model):
+        assert 0 < error(gradient(model, ROWS), exact) < 0.02
+        assert model.alive <= 2
+        with pytest.raises(RuntimeError, match="shapes"):
+            model(ROWS.T)
+        assert not torch.overrides.has_torch_function([ROWS])
+
+
 @pytest.mark.parametrize("when", ["in the same layer", "in a later layer", "after the model"])
 def test_an_edit_in_place_is_still_an_error(when):
     model = nn.Sequential(Around(torch.tanh), Around(lambda x: x))

@@ -3,13 +3,14 @@
 import random
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
 
 from wolfling import heap
 from wolfling._compat import autograd
@@ -68,7 +69,7 @@ def compress_activations(model: nn.Module, bits: int = 8) -> ExitStack:
     _followers.append(follower)
     hooks.callback(_followers.remove, follower)
     hooks.enter_context(register_module_forward_pre_hook(follower.before))
-    hooks.enter_context(register_module_forward_hook(follower.after))
+    hooks.enter_context(register_module_forward_hook(follower.after, always_call=True))
     handle = ExitStack()
     handle.callback(weakref.finalize(model, hooks.close))  # Whichever comes first.
     return handle
@@ -80,6 +81,8 @@ class _Follower(threading.local):
     Attributes:
         first_node: The number of the first node that the model's latest call could make. Earlier
             ones belong to whatever has computed its input.
+        functional: The layers within which each function is followed.
+        watches: What does so, for those of them that are running.
     """
 
     def __init__(
@@ -87,20 +90,35 @@ class _Follower(threading.local):
     ) -> None:
         self.model, self.layers, self.first_node = model, layers, 0
         self.pending = Pending(rounding)
+        self.functional = weakref.WeakSet(filter(_is_functional, layers))
+        self.watches: dict[nn.Module, _AfterEachFunction] = {}
 
     def before(self, layer: nn.Module, inputs: Any) -> None:
-        if not torch.compiler.is_compiling() and layer is self.model():
+        if torch.compiler.is_compiling() or not self._follows(layer):
+            return
+        if layer is self.model():
             self.first_node = autograd.next_node_number()
+        if layer in self.functional and layer not in self.watches:
+            self.watches[layer] = _AfterEachFunction(self.collect).__enter__()
 
     def after(self, layer: nn.Module, inputs: Any, output: Any) -> None:
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        if torch.compiler.is_compiling():
             return
+        if self.watches and layer in self.watches:
+            self.watches.pop(layer).__exit__(None, None, None)
+        if self._follows(layer):
+            self.collect(output, thoroughly=layer is self.model())
+
+    def collect(self, output: Any, thoroughly: bool = False) -> None:
+        """Take over what has been saved on the way to an output, and encode what is ready."""
+        if torch.is_grad_enabled() and self in _followers:
+            for node in self._new_nodes(tensors_in(output)):
+                self._take_over(node)
+            self.pending.encode_unused(thoroughly)
+
+    def _follows(self, layer: nn.Module) -> bool:
         newest = next((one for one in reversed(_followers) if layer in one.layers), None)
-        if newest is not self or autograd.current_backward() >= 0:  # Or a checkpoint's rerun.
-            return
-        for node in self._new_nodes(tensors_in(output)):
-            self._take_over(node)
-        self.pending.encode_unused(thoroughly=layer is self.model())
+        return newest is self and autograd.current_backward() < 0  # Not a checkpoint's rerun.
 
     def _new_nodes(self, outputs: Iterable[Tensor]) -> Iterator[Any]:
         nodes: list[Any] = [output.grad_fn for output in outputs]
@@ -124,3 +142,26 @@ class _Follower(threading.local):
                 continue
             if is_plain_memory(tensor) and not tensor.is_meta and (encoding := need(node, tensor)):
                 autograd.replace_saved(node, name, self.pending.add(tensor, encoding), Saved.unpack)
+
+
+def _is_functional(layer: nn.Module) -> bool:
+    """Whether a module does the work of several layers by itself, with no hook between them."""
+    lists = [
+        one for one in layer.children() if isinstance(one, nn.ParameterList | nn.ParameterDict)
+    ]
+    own = [param for holder in (layer, *lists) for param in holder.parameters(recurse=False)]
+    is_torchs = type(layer).__module__.startswith("torch.")
+    return not is_torchs and sum(param.ndim > 1 for param in own) > 2
+
+
+class _AfterEachFunction(TorchFunctionMode):
+    """Hands on the result of each of torch's functions that has a gradient."""
+
+    def __init__(self, collect: Callable[[Tensor], None]) -> None:
+        self.collect = collect
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and result.grad_fn is not None:
+            self.collect(result)
+        return result

@@ -25,12 +25,11 @@ def run_activations(study: Study, where: Location) -> None:
 
 def compare_memory(study: Study, task: Task, lr: float) -> None:
     """Change nothing but what saves memory, at a rate that suits ordinary training."""
-    contenders = [Contender("torch's AdamW", torch.optim.AdamW, {"lr": lr, "fused": True})]
-    contenders += [
-        Contender(f"{bits}-bit activations", in_little_memory, {"lr": lr, "bits": bits})
-        for bits in (8, 4)
+    contenders = [
+        Contender("torch's AdamW", torch.optim.AdamW, {"lr": lr, "fused": True}),
+        Contender("4-bit activations", in_little_memory, {"lr": lr, "bits": 4}),
     ]
-    study.compare(task, contenders, "Compressed activations come with int8 state.")
+    study.compare(task, contenders, "4-bit activations come with int8 state.")
 
 
 def in_little_memory(model: nn.Module, lr: float, bits: int) -> wf.Optimizer:
