@@ -146,7 +146,7 @@ def activations(
     out: arguments.Out = arguments.RESULTS,
     device: arguments.Device = "cpu",
 ) -> None:
-    """Train with 8- and 4-bit activations on CIFAR-10 and Banking77."""
+    """Train with 4-bit activations on CIFAR-10 and Banking77."""
     study = Study("Reproduce activations", seeds, out, device)
     run_activations(study, Location(data, download))
     study.publish()
