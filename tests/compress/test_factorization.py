@@ -206,3 +206,10 @@ def test_a_subclass_and_a_hook_keep_their_behaviour():
 def test_bad_options_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         factorize(nn.Linear(40, 40), **options)
+
+
+def test_an_edit_of_a_factorized_weight_is_refused_where_it_would_be_lost():
+    layer = factorize(nn.Sequential(nn.Linear(64, 64)), rank=4)[0]
+    with pytest.raises(RuntimeError, match="cannot be edited"):
+        layer.weight.data[0] = 0
+    torch.testing.assert_close(layer.weight + 0, layer[1].weight @ layer[0].weight)

@@ -86,9 +86,7 @@ def test_any_shapes_give_the_same_bits_on_any_number_of_threads(shapes, monkeypa
     steps, results = (JORDAN,) * 5, []
     # NaN all around each matrix shows a read outside it.
     memories = [torch.full((rows * columns + 64,), torch.nan) for rows, columns in shapes]
-    matrices = [
-        m[32:-32].view(s).copy_(noise(s, 0)) for m, s in zip(memories, shapes, strict=True)
-    ]
+    matrices = [m[32:-32].view(s).copy_(noise(s, 0)) for m, s in zip(memories, shapes, strict=True)]
     for threads in (3, 1) if in_kernel.takes(matrices[0]) else (1, 1):
         torch.set_num_threads(threads)
         results.append(orthogonalize(matrices, NewtonSchulz(steps)))

@@ -6,7 +6,7 @@ from torch import nn
 
 from wolfling.model.comparing import difference, outputs_of
 from wolfling.model.observing import observe
-from wolfling.model.replacing import Edits
+from wolfling.model.replacing import replace
 
 
 class Borrower(nn.Module):
@@ -62,15 +62,13 @@ def test_taking_a_models_outputs_leaves_no_trace_in_it():
     assert torch.equal(model(x), x)
 
 
-def test_a_replacement_reaches_every_reference_keeps_hooks_and_can_be_undone():
+def test_a_replacement_reaches_every_reference_and_keeps_hooks():
     layer, x = nn.Linear(3, 3), torch.randn(3)
     layer.register_forward_hook(lambda *given: 2 * given[2])
-    before, plain_list, edits = layer(x), [layer], Edits()
-    edits.replace(layer, nn.ReLU())
+    plain_list = [layer]
+    replace(layer, nn.ReLU())
     assert torch.equal(plain_list[0](x), 2 * x.relu())
     assert layer.in_features == 3
-    edits.undo()
-    assert torch.equal(layer(x), before)
 
 
 def test_masked_logits_do_not_hide_a_difference():

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from wolfling.model.fused_paths import leave_fused_paths
 from wolfling.model.layers import Kind, kind_of, output_axis, stock_class
-from wolfling.model.replacing import Edits, replace
+from wolfling.model.lazy import HasLazyWeight, LazyWeight
+from wolfling.model.replacing import replace
 
 
 class Factors(NamedTuple):
@@ -28,17 +30,19 @@ class Expand(nn.Module):
         return nn.functional.linear(rows, self.weight.T, self.bias)
 
 
-class ThinLayers(nn.Sequential):
+class ThinLayers(nn.Sequential, HasLazyWeight):
     """Two thin layers in place of one.
 
     It answers for the old layer's `weight` and `bias`, which some parents read directly.
+    That weight is read-only.
     """
 
     @property
     def weight(self) -> Tensor:
         first, second = (layer.get_parameter("weight") for layer in self)
         left, right = (first, second) if isinstance(self[1], Expand) else (second, first)
-        return torch.tensordot(left.flatten(1), right, dims=1)
+        shape = len(left), *right.shape[1:]
+        return LazyWeight.of(left, shape, lambda: torch.tensordot(left.flatten(1), right, dims=1))
 
     @property
     def bias(self) -> Tensor | None:
@@ -70,11 +74,7 @@ def substitute(model: nn.Module, substitutes: Mapping[nn.Module, ThinLayers]) ->
     """Turn these layers of the model into their substitutes, in place."""
     for layer, thin in substitutes.items():
         replace(layer, thin)
-    # A layer's fused path would multiply the factors out in each call. Its encoder keeps its own
-    # path, which decides what the padded positions hold.
-    for layer in model.modules():
-        if isinstance(layer, nn.TransformerEncoderLayer):
-            Edits().leave_fused_paths(layer, substitutes)
+    leave_fused_paths(model)
 
 
 def _halves(layer: Any, left: nn.Parameter, right: nn.Parameter) -> list[nn.Module]:

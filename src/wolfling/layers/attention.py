@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from wolfling.layers.lazy import LazyWeight
 from wolfling.model.layers import stock_class
+from wolfling.model.lazy import HasLazyWeight, LazyWeight
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 
 
-class SplitAttention(nn.Module):
+class SplitAttention(nn.Module, HasLazyWeight):
     """Computes what `nn.MultiheadAttention` does, with the same arguments. `split` makes one."""
 
     q_proj: Any

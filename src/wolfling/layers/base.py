@@ -18,13 +18,13 @@ from wolfling.kernels.sparse.product import Product
 from wolfling.kernels.sparse.window import Window
 from wolfling.layers import operators
 from wolfling.layers.gradients import Direct
-from wolfling.layers.lazy import LazyWeight
 from wolfling.layers.matrix import SparseMatrix
+from wolfling.model.lazy import HasLazyWeight, LazyWeight
 
 _PLAIN = (Tensor, nn.Parameter)
 
 
-class SparseLayer(nn.Module):
+class SparseLayer(nn.Module, HasLazyWeight):
     """A layer of torch's whose `weight` has given way to compressed sparse rows.
 
     It is never built: `forms.make_sparse` changes the class of the dense layer, which keeps its

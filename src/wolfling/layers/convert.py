@@ -14,11 +14,11 @@ from wolfling import jit
 from wolfling.layers import candidates
 from wolfling.layers.baking import bake_weights
 from wolfling.layers.candidates import Candidate
-from wolfling.layers.fused_paths import leave_fused_paths
 from wolfling.layers.sparse_copy import densify, equip
 from wolfling.model.comparing import difference, outputs_of, tolerance_for
 from wolfling.model.copies import Model, working_copy
 from wolfling.model.examples import Example, call, probing
+from wolfling.model.fused_paths import leave_fused_paths
 from wolfling.model.observing import Arguments, Usage, observe, watching_calls
 from wolfling.model.state import keeping_state
 from wolfling.model.tensors import check_model

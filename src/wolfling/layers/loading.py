@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from wolfling.layers import attention, forms
 from wolfling.layers.base import SparseLayer, set_data
-from wolfling.layers.fused_paths import leave_fused_paths
 from wolfling.layers.matrix import SparseMatrix
 from wolfling.layers.old_copies import match_folded_norms
+from wolfling.model.fused_paths import leave_fused_paths
 
 State = MutableMapping[str, Any]
 

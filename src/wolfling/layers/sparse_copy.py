@@ -10,10 +10,10 @@ from wolfling._compat.layers import uncompiled
 from wolfling.layers import attention, forms
 from wolfling.layers.base import SparseLayer
 from wolfling.layers.convolution import ChannelsLastMaxPool
-from wolfling.layers.fused_paths import return_to_fused_path
 from wolfling.layers.loading import FORMAT, match_layers
 from wolfling.layers.zeros import keep_zeros, release_zeros
 from wolfling.model.copies import Model, working_copy
+from wolfling.model.fused_paths import return_to_fused_path
 from wolfling.model.tensors import check_model
 
 _FORMAT_NUMBER = 2

@@ -13,7 +13,7 @@ from wolfling.linalg.blocks import Blocks
 from wolfling.linalg.newton_schulz import GRAM_ASPECT, NewtonSchulz, polar_factor
 
 BFLOAT16_SIDE = 512
-"""From this short side, a CPU's bfloat16 products beat the kernel's float32 on a squarish matrix."""
+"""From this short side, a CPU's bfloat16 products beat the kernel on a squarish matrix."""
 BATCH_ENTRIES = 2**18
 """On a CPU, matrices of one shape share calls until they have this many entries."""
 STRIP = 128

@@ -5,30 +5,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wolfling.layers.attention import SplitAttention
-from wolfling.layers.base import SparseLayer
-from wolfling.model.replacing import Edits
+from wolfling.model.lazy import HasLazyWeight
 
 
 def leave_fused_paths(model: nn.Module) -> bool:
-    """Make transformers call their sparse layers, and return whether any did not already."""
-    encoders: list[Any] = [m for m in model.modules() if isinstance(m, nn.TransformerEncoder)]
-    nesting = [encoder for encoder in encoders if encoder.use_nested_tensor]
-    switches = {
-        layer: layer.activation_relu_or_gelu
-        for layer in model.modules()
-        if isinstance(layer, nn.TransformerEncoderLayer)
-    }
-    sparse = {layer for layer in model.modules() if isinstance(layer, SparseLayer | SplitAttention)}
-    has_left = Edits().leave_fused_paths(model, sparse)
-    for layer, switch in switches.items():
-        if layer.activation_relu_or_gelu != switch:
-            vars(layer)["_fused_activation"] = switch
-    for encoder in nesting:
-        if not encoder.use_nested_tensor:
-            last = encoder.layers[-1]
-            encoder._padding_hook = last.register_forward_hook(zero_padding, with_kwargs=True)
+    """Make transformers call their compressed layers, and return whether any did not already."""
+    has_left = False
+    layer: Any
+    for layer in model.modules():
+        if getattr(layer, "use_nested_tensor", False) and _holds_lazy_weight(layer):
+            hook = layer.layers[-1].register_forward_hook(zero_padding, with_kwargs=True)
+            vars(layer)["_padding_hook"] = hook
+            layer.use_nested_tensor, has_left = False, True
+        if getattr(layer, "activation_relu_or_gelu", 0) and _holds_lazy_weight(layer):
+            vars(layer)["_fused_activation"] = layer.activation_relu_or_gelu
+            layer.activation_relu_or_gelu, has_left = 0, True
     return has_left
+
+
+def _holds_lazy_weight(model: nn.Module) -> bool:
+    return any(isinstance(layer, HasLazyWeight) for layer in model.modules())
 
 
 def return_to_fused_path(layer: Any) -> None:

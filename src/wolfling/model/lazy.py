@@ -1,4 +1,4 @@
-"""The `weight` of a sparse layer, for model code that asks about it."""
+"""The `weight` of a sparse or factorized layer, for model code that asks about it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,6 +26,10 @@ _METADATA = {
 """The functions that read nothing of a tensor's entries."""
 
 
+class HasLazyWeight:
+    """Marks a layer that holds its weight in another form, and so is best called."""
+
+
 class LazyWeight(Tensor):
     """Has the shape and type of a dense weight, and builds the entries only for who reads them.
 
@@ -51,8 +55,8 @@ class LazyWeight(Tensor):
         kwargs = kwargs or {}
         if isinstance(_edited(func, args, kwargs), cls):
             raise RuntimeError(
-                "A sparse layer's weight cannot be edited. Edit its nonzeros, which are the "
-                "parameter `values`, or call wf.to_dense first."
+                "This weight cannot be edited, as it is computed from the layer's parameters. Edit "
+                "those: a sparse layer's `values`, or a factorized layer's two thin weights."
             )
         built: list[Tensor] = []
 
