@@ -110,7 +110,7 @@ def test_the_first_step_leaves_a_trained_model_nearly_as_it_was():
     model = network()
     train(model, torch.optim.Adam(model.parameters(), 1e-2), 100)
     before = copy.deepcopy(model)
-    train(model, wf.SpectralFWAdaBound(model, lr=0.04), 1)
+    train(model, wf.SpectralFWAdaBound(model, lr=0.025), 1)
     for old, new in ((before[1], model[1]), (before[3], model[3])):
         assert 0 < spectral_norm(new.weight - old.weight) < 0.03 * spectral_norm(old.weight)
 
@@ -128,7 +128,7 @@ def test_the_first_step_leaves_a_trained_model_nearly_as_it_was():
 )
 def test_the_default_rate_fine_tunes_a_trained_model(given):
     model = network()
-    assert wf.SpectralFWAdaBound(given(model)).defaults["lr"] == 0.04
+    assert wf.SpectralFWAdaBound(given(model)).defaults["lr"] == 0.025
     before = train(model, torch.optim.Adam(model.parameters(), 1e-2), 100)
     optimizer = wf.SpectralFWAdaBound(given(model))
     assert optimizer.defaults["lr"] == 0.001
@@ -144,7 +144,7 @@ def test_no_usual_start_looks_trained(start, device):
     model = network()
     for layer in model[1::2]:
         start(layer.weight)
-    assert wf.SpectralFWAdaBound(model.to(device)).defaults["lr"] == 0.04
+    assert wf.SpectralFWAdaBound(model.to(device)).defaults["lr"] == 0.025
 
 
 @pytest.mark.parametrize(("state_dtype", "most"), [(torch.float32, 4.5), (torch.int8, 1.3)])

@@ -114,7 +114,7 @@ class SpectralFWAdaBound(Optimizer):
             [`muon_groups`][wolfling.muon_groups], or those groups. Among other parameters and
             groups, every tensor with two or more dimensions gets a ball, even an embedding, unless
             its group has `constraint=None`.
-        lr: The paper's `final_lr`, and the one option to tune. By default it is 0.04, or 0.001 if
+        lr: The paper's `final_lr`, and the one option to tune. By default it is 0.025, or 0.001 if
             the matrices' singular values show that they have been trained already.
         betas: The decay rates of `u` and of Adam's second moment.
         eps: Added to Adam's denominator. It is small enough to leave the loss's scale free.
@@ -137,7 +137,7 @@ class SpectralFWAdaBound(Optimizer):
     """
 
     rule = frank_wolfe.spectral_fwadabound
-    usual_lr: ClassVar[float] = 0.04
+    usual_lr: ClassVar[float] = 0.025
     fine_tuning_lr: ClassVar[float] = 0.001
 
     def __init__(
