@@ -49,6 +49,7 @@ nav:
       - Concepts: concepts.md
       - Choosing: choosing.md
   - Train:
+      - SpectralFWAdaBound: fwadabound.md
       - Muon: muon.md
       - Training on a small device: small-device.md
       - Speed and memory: speed.md
@@ -71,7 +72,7 @@ nav:
       - reference/export.md
       - reference/lab.md
   - Results:
-      - Muon: results/muon.md
+      - Training sooner: results/muon.md
       - Memory in fine-tuning: results/memory.md
       - Pretrained models: results/pretrained.md
       - Sparsity: results/sparsity.md
