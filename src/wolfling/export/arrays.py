@@ -34,6 +34,7 @@ class Role(Enum):
     OUTPUT = "the caller's output"
     CONSTANT = "the file of weights"
     TEMPORARY = "the workspace"
+    SCRATCH = "each thread's own part of the workspace, which so stays in that thread's cache"
 
 
 @dataclass(eq=False)

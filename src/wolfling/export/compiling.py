@@ -102,10 +102,7 @@ class Compilation:
             checker = Checker(self.model, self.signature, graph, built.model)
             if not_one := checker.check(self.data):
                 for size in not_one:
-                    advice = (
-                        "The model acts otherwise at 1: export it with an example of that size."
-                    )
-                    graph.require(size >= 2, f"{size} must be at least 2. {advice}")
+                    graph.require(size >= 2, f"{size} must be at least 2. {_OTHERWISE_AT_ONE}")
                 for path in list(draft.iterdir()):
                     path.unlink()
                 built = build(draft, self.name, self.machine, self.signature, trace, graph)

@@ -96,7 +96,8 @@ class Slot:
 
 
 def plan_workspace(steps: Sequence[Step]) -> list[Slot]:
-    """Give each temporary buffer the free slot whose size suits it best."""
+    """Give each temporary buffer the free slot whose size suits it best. Scratch has its own."""
+    scratch = Slot()
     first: dict[Buffer, int] = {}
     last: dict[Buffer, int] = {}
     for number, step in enumerate(steps):
@@ -105,6 +106,8 @@ def plan_workspace(steps: Sequence[Step]) -> list[Slot]:
                 if view.buffer and view.buffer.role is Role.TEMPORARY:
                     first.setdefault(view.buffer, number)
                     last[view.buffer] = number
+                elif view.buffer and view.buffer.role is Role.SCRATCH:
+                    scratch.buffers.append(view.buffer)
     slots: list[Slot] = []
     for buffer, start in first.items():
         size = hint(buffer.bytes)
@@ -114,4 +117,4 @@ def plan_workspace(steps: Sequence[Step]) -> list[Slot]:
         slot = min(free, key=lambda slot: abs(slot.typical_bytes - size), default=slots[-1])
         slot.buffers.append(buffer)
         slot.free_from = last[buffer] + 1
-    return slots
+    return [*slots, scratch] if scratch.buffers else slots

@@ -19,7 +19,7 @@ class AttentionStep:
         self.f, self.step, self.tile, self.floats = f, step, step.tile, vector(F32, f.lanes)
         self.batch = range(step.target.rank - 2)
         self.features = f.size(step.query.shape[-1])
-        self.packed = f.address(step.scratch, ([0], f.part))
+        self.packed = f.start_of(step.scratch)
         self.scores = f.at(self.packed, F32, self.features * self.tile.width)
         self.inverses = f.array(F32, self.tile.width)
 

@@ -9,7 +9,7 @@ from itertools import accumulate
 
 from llvmlite import ir
 
-from wolfling.export.arrays import View
+from wolfling.export.arrays import Role, View
 from wolfling.export.code import guards
 from wolfling.export.code.memory import ALIGNMENT, SLACK, Memory
 from wolfling.export.code.schedule import MAX_THREADS, write_schedule
@@ -27,6 +27,7 @@ _TENSOR = _SHAPE + MAX_RANK
 _WEIGHTS, _SEAL = range(2)
 
 _WORK_FOR_A_THREAD = 4_000_000  # Starting one takes as long as half this many multiply-adds.
+_PAGE = 4096  # No processor prefetches past one, into the scratch of the next thread.
 _MOST_BYTES = 2.0**46
 
 
@@ -107,7 +108,7 @@ class Library:
         inputs, threads, context, outputs, total = f.args
         self.check(f, threads >= 1, "There must be at least one thread.")
         sizes = self.read_sizes(f, inputs)
-        estimates = {size: value.to(F64) for size, value in sizes.items()} | {THREADS: MAX_THREADS}
+        estimates = {size: value.to(F64) for size, value in sizes.items()}
         buffers = [buffer for slot in self.memory.slots for buffer in slot.buffers]
         buffers += [
             view.buffer for view in (*self.graph.inputs, *self.graph.outputs) if view.buffer
@@ -130,6 +131,10 @@ class Library:
             largest: Operand = 0
             for size in dict.fromkeys(buffer.bytes for buffer in slot.buffers):
                 largest = maximum(largest, evaluate(size, sizes))
+            if slot.buffers[0].role is Role.SCRATCH:
+                largest = f.convert((largest + 2 * _PAGE) & -_PAGE, I64)
+                f.put(largest, context, Memory.SCRATCH_BYTES)
+                largest *= sizes[THREADS]
             end = (end + largest + SLACK + ALIGNMENT - 1) & -ALIGNMENT
         f.put(f.convert(end + ALIGNMENT, I64), total)
         for number, view in enumerate(self.graph.outputs):

@@ -21,18 +21,18 @@ class Memory:
     """Each buffer lies at some bytes from a *base*: the weights, an input, an output or a slot.
 
     The *context* is an array of 64-bit words that all steps are given. It holds the run's status,
-    the value of each free size, and the address of each base.
+    the bytes of a thread's scratch, each free size, and the address of each base.
 
     Attributes:
         messages: The text of each status that a step or a check may report. 0 is success.
     """
 
-    STATUS = 0
+    STATUS, SCRATCH_BYTES = 0, 1
 
     def __init__(self, graph: Graph) -> None:
         free = (size for view in graph.inputs for size in view.shape if isinstance(size, Free))
-        self.size_words = {size: 1 + i for i, size in enumerate(dict.fromkeys([THREADS, *free]))}
-        self.weights_word = 1 + len(self.size_words)
+        self.size_words = {size: 2 + i for i, size in enumerate(dict.fromkeys([THREADS, *free]))}
+        self.weights_word = 2 + len(self.size_words)
         self.slots = plan_workspace(graph.steps)
         self.places: dict[Buffer | None, tuple[int, int]] = {}
         own_bases = [[view.buffer] for view in (*graph.inputs, *graph.outputs)]

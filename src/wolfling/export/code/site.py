@@ -10,7 +10,7 @@ import torch
 from llvmlite import ir
 
 from wolfling.export import sizes
-from wolfling.export.arrays import Apply, Array, Buffer, Lookup, View
+from wolfling.export.arrays import Apply, Array, Buffer, Lookup, Role, View
 from wolfling.export.code.memory import Memory
 from wolfling.export.sizes import THREADS, Free, Size
 from wolfling.jit.function import Function
@@ -91,6 +91,8 @@ class StepFunction(Function):
                 word, skip = (
                     self.get(self._places, I64, 2 * len(self.buffers) + i) for i in (0, 1)
                 )
+                if view.buffer.role is Role.SCRATCH:
+                    skip = self.part * self.get(self.context, I64, Memory.SCRATCH_BYTES)
                 self.buffers[view.buffer] = self.at(self.get(self.context, POINTER, word), I8, skip)
         element = element_in_memory(view.dtype)
         return self.at(self.buffers[view.buffer], element, self.size(view.offset))

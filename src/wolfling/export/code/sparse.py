@@ -23,7 +23,7 @@ from wolfling.jit.values import (
 from wolfling.kernels.sparse.products import each_bundle, multiply_row, write_multiply
 from wolfling.kernels.sparse.schedule import BUNDLE
 
-_CACHED_FLOATS = 1 << 17  # An array of up to this many is likely to be in the cache already.
+_PAGE_FLOATS = 1024
 
 
 class SparseStep:
@@ -39,7 +39,7 @@ class SparseStep:
         self.channel_dim, *self.tap_dims = node.depth_dims
         self.taps = product(node.left.shape[dim] for dim in self.tap_dims)
         self.column_floats = node.pitch * f.lanes
-        self.packed = f.address(node.scratch, ([0], f.part))
+        self.packed = f.start_of(node.scratch)
         self.sums = f.at(self.packed, F32, (1 + node.slab * self.taps) * self.column_floats)
 
     def write(self) -> None:
@@ -47,7 +47,8 @@ class SparseStep:
         positions, chunks = f.count(node, self.rows), ceil_div(node.shape[-1], node.chunk)
         vectors = ceil_div(positions, f.lanes)
         tiles = ceil_div(vectors, node.pitch)
-        by_tiles = (tiles >= 8 * f.parts) | (tiles % f.parts == 0)
+        # Threads that write close to each other prefetch each other's lines, so those take chunks.
+        by_tiles = (positions >= _PAGE_FLOATS * f.parts) | (chunks < f.parts)
         own_tiles, own_chunks = f.share(tiles), f.share(chunks)
         first_chunk, end_chunk = (
             where(by_tiles, 0, own_chunks[0]),
@@ -149,10 +150,15 @@ class SparseStep:
             stride = site.vector_at(inner, 0, None).lane_stride(left)
             first = f.address(left, *site.indices, (inner, slot - origin))
 
+            channel_stride = f.size(left.strides[self.channel_dim])
+            next_tile = self.column_floats * stride - first_channel * channel_stride
+            is_last = end_channel == left.shape[self.channel_dim]
+            next_slab = where(is_last, next_tile, self.node.slab * channel_stride)
+
             def copy(is_first: bool) -> None:
                 with f.loop(first_channel, end_channel) as channel:
                     source = f.at(first, F32, f.distance(left, [self.channel_dim], channel))
-                    f.prefetch(f.at(source, F32, self.column_floats * stride), level=2)
+                    f.prefetch(f.at(source, F32, next_slab), level=2)
                     column = 1 + (channel - first_channel) * self.taps
                     homes = f.at(self.packed, F32, column * self.column_floats + slot)
                     for tap in range(self.taps):
@@ -180,7 +186,7 @@ class SparseStep:
         f, step = self.f, self.step
         own = {id(view) for view in self.node.sources()}
         views = [step.target, *(view for view in step.reads() if id(view) not in own)]
-        moving = [v for v in views if v.buffer and v.extent == step.target.extent > _CACHED_FLOATS]
+        moving = [v for v in views if v.buffer and v.extent == step.target.extent]
         with (
             self.each_run(views) as (site, inner, origin, low, high),
             f.loop(first_output, end_output) as output,
@@ -191,7 +197,7 @@ class SparseStep:
                 here = site.at([len(self.rows)], output).vector_at(inner, index, mask)
                 for view in moving:  # The next tile's lines lie too far apart to be foreseen.
                     address = f.address(view, *here.indices)
-                    f.prefetch(f.at(address, F32, self.column_floats), level=2)
+                    f.prefetch(f.at(address, F32, self.column_floats), view is step.target, 2)
                 here.finish(step, f.get(sums, self.floats, index))
 
             f.each_vector(low, high, f.lanes, finish, is_ragged(f.count(self.node, inner), f.lanes))

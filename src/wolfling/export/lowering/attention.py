@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from wolfling.export.arrays import Array, View
+from wolfling.export.arrays import Array, Role, View
 from wolfling.export.errors import Unsupported
 from wolfling.export.graph import Graph
 from wolfling.export.lowering.rules import Call, lowers
-from wolfling.export.sizes import THREADS, is_fixed
+from wolfling.export.sizes import is_fixed
 from wolfling.export.steps import Attention
 from wolfling.jit.values import where
 from wolfling.kernels.dense import Tile
@@ -48,7 +48,7 @@ def attention(
     target, query, key, value, *masks = (x.expand((*batch, *x.shape[-2:])) for x in views)
 
     tile = Tile.choose(graph.target, queries if is_fixed(queries) else None)
-    scratch = graph.allocate((THREADS, (features + keys) * tile.width))
+    scratch = graph.allocate(((features + keys) * tile.width,), role=Role.SCRATCH)
     scale = features**-0.5 if scale is None else scale
     mask = masks[0] if masks else None
     graph.add(Attention(target, query, key, value, mask, scale, is_causal, tile, scratch))

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wolfling.export.arrays import Array, View, full
+from wolfling.export.arrays import Array, Role, View, full
 from wolfling.export.graph import Graph, broadcast
 from wolfling.export.lowering.reductions import affine
 from wolfling.export.lowering.rules import Call, lowers
-from wolfling.export.sizes import THREADS, Free, Size, hint, is_fixed, product
+from wolfling.export.sizes import Free, Size, hint, is_fixed, product
 from wolfling.export.steps import PANEL_CHUNKS, DenseProduct, SparseProduct
 from wolfling.jit.values import ceil_div
 from wolfling.kernels.dense import Tile
@@ -121,7 +121,7 @@ def sparse_product(graph: Graph, left: View, weights: View, groups: int = 1) -> 
 
     schedule, row_schedule, values = graph.once((weights, pitch, may_be_one_row), constants)
     vectors = (1 + slab * taps + PANEL_CHUNKS * chunk) * pitch + ceil_div(1 + channels, lanes)
-    scratch = graph.allocate((THREADS, vectors * lanes))
+    scratch = graph.allocate((vectors * lanes,), role=Role.SCRATCH)
     result = SparseProduct(
         shape, torch.float32, left, schedule, row_schedule, values, chunk, slab, pitch, scratch
     )
