@@ -49,7 +49,7 @@ def export(
 
     Examples:
         >>> model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 3))
-        >>> result = export(model, torch.randn(4, 8), "classifier")
+        >>> result = wf.export(model, torch.randn(4, 8), "classifier")
         classifier, for ...
         >>> result(torch.randn(9, 8).numpy()).shape
         (9, 3)

@@ -17,7 +17,7 @@ from wolfling.export.code.site import (
 )
 from wolfling.export.sizes import hint, is_fixed, product
 from wolfling.export.steps import Reduction, Store
-from wolfling.jit.values import F32, F64, Value, ceil_div, fold, minimum, where
+from wolfling.jit.values import F32, F64, Operand, Value, ceil_div, fold, minimum, where
 
 _MERGES: dict[str, Callable[[Value, Value], Value]] = {
     "sum": operator.add,
@@ -36,7 +36,10 @@ def write_loops(f: StepFunction, step: Store) -> None:
     target, reduction = step.target, step.aggregate
     assert reduction is None or isinstance(reduction, Reduction)
     order = range(target.rank) if step.shift else target.order()
-    *outer, inner = even_groups(order, [target, *step.reads()]) or [()]
+    dims, views = [dim for dim in order if target.shape[dim] != 1], [target, *step.reads()]
+    # A sparse product leaves its channels outermost, and threads must divide those as it does.
+    channels = dims[:1] if dims and dims[0] != min(dims) else []
+    *outer, inner = even_groups(channels, views) + even_groups(dims[len(channels) :], views) or [()]
     length = f.count(target, inner)
 
     def finish(site: Site) -> None:
@@ -51,12 +54,19 @@ def write_loops(f: StepFunction, step: Store) -> None:
     has_lanes = has_lanes and not (reduction and _has_lanes_inside(reduction, f.lanes))
     terms = hint(product(reduction.operand.shape[reduction.rank :])) if reduction else 1
     piece = max(_ITEM_VECTORS // max(terms, 1), 1) * (f.lanes if has_lanes else 1)
+    piece = min(piece, 4 * f.lanes) if channels and len(outer) == 1 else piece
     pieces = ceil_div(length, piece)
     is_small = isinstance(length, int) and length * terms <= 4 * f.lanes
-    nested = [outer.pop()] if is_small and len(outer) > 1 else []
+    nested = [outer.pop()] if is_small and len(outer) > 1 + len(channels) else []
     shared = tuple(itertools.chain(*outer))
 
-    with f.loop(*f.share(f.count(target, shared) * pieces)) as item:
+    rounds: Operand = 1
+    if channels:
+        by_positions = f.shares_positions(f.size(target.strides[channels[0]]))
+        rounds = where(by_positions, f.count(target, channels), 1)
+    items = f.count(target, shared) * pieces // rounds
+    first, end = f.share(items)
+    with f.loop(0, rounds) as turn, f.loop(turn * items + first, turn * items + end) as item:
         index, start = item // pieces, item % pieces * piece
         stop = minimum(start + piece, length)
         with Site(f).at(shared, index).each(target, nested) as site:

@@ -32,6 +32,8 @@ from wolfling.ops.rendering import render
 
 Dims = tuple[int, ...]
 
+_LEAST_POSITIONS = 256
+
 
 def element_in_memory(dtype: torch.dtype) -> ir.Type:
     return F32 if dtype.is_floating_point else ir.IntType(8 * dtype.itemsize)
@@ -116,6 +118,13 @@ class StepFunction(Function):
                 address, element_in_memory(view.dtype), self.distance(view, dims, index)
             )
         return address
+
+    def shares_positions(self, positions: Operand) -> Value:
+        """Whether threads divide an array that has its channels outermost by its positions.
+
+        Each then reads what it wrote itself. But with few, they would prefetch each other's lines.
+        """
+        return positions >= _LEAST_POSITIONS * self.parts
 
     def share(self, count: Operand) -> tuple[Value, Value]:
         """Return this part's range of some items."""

@@ -23,8 +23,6 @@ from wolfling.jit.values import (
 from wolfling.kernels.sparse.products import each_bundle, multiply_row, write_multiply
 from wolfling.kernels.sparse.schedule import BUNDLE
 
-_PAGE_FLOATS = 1024
-
 
 class SparseStep:
     """Cuts the positions into *tiles* of a few vectors, and the outputs into panels of chunks.
@@ -47,8 +45,8 @@ class SparseStep:
         positions, chunks = f.count(node, self.rows), ceil_div(node.shape[-1], node.chunk)
         vectors = ceil_div(positions, f.lanes)
         tiles = ceil_div(vectors, node.pitch)
-        # Threads that write close to each other prefetch each other's lines, so those take chunks.
-        by_tiles = (positions >= _PAGE_FLOATS * f.parts) | (chunks < f.parts)
+        by_tiles = f.shares_positions(positions) | (chunks < f.parts)
+        tiles = where(by_tiles, minimum(ceil_div(tiles, f.parts) * f.parts, vectors), tiles)
         own_tiles, own_chunks = f.share(tiles), f.share(chunks)
         first_chunk, end_chunk = (
             where(by_tiles, 0, own_chunks[0]),
@@ -62,6 +60,8 @@ class SparseStep:
             low, high = (vectors * (tile + i) // tiles for i in (0, 1))
             self.start, self.stop = low * f.lanes, minimum(high * f.lanes, positions)
             self.depth = high - low
+            is_last = tile + 1 == where(by_tiles, own_tiles[1], tiles)
+            self.next_tile = where(is_last, 0, self.column_floats)
             panel_end = minimum(panel + PANEL_CHUNKS, end_chunk)
             with f.if_else(bool(node.row_schedule) & (positions == 1)) as (one_row, many):
                 with one_row:
@@ -151,7 +151,7 @@ class SparseStep:
             first = f.address(left, *site.indices, (inner, slot - origin))
 
             channel_stride = f.size(left.strides[self.channel_dim])
-            next_tile = self.column_floats * stride - first_channel * channel_stride
+            next_tile = self.next_tile * stride - first_channel * channel_stride
             is_last = end_channel == left.shape[self.channel_dim]
             next_slab = where(is_last, next_tile, self.node.slab * channel_stride)
 
@@ -197,7 +197,7 @@ class SparseStep:
                 here = site.at([len(self.rows)], output).vector_at(inner, index, mask)
                 for view in moving:  # The next tile's lines lie too far apart to be foreseen.
                     address = f.address(view, *here.indices)
-                    f.prefetch(f.at(address, F32, self.column_floats), view is step.target, 2)
+                    f.prefetch(f.at(address, F32, self.next_tile), view is step.target, 2)
                 here.finish(step, f.get(sums, self.floats, index))
 
             f.each_vector(low, high, f.lanes, finish, is_ragged(f.count(self.node, inner), f.lanes))
