@@ -15,12 +15,15 @@ from wolfling.export.graph import Graph
 from wolfling.export.runtime import Model
 from wolfling.export.signature import Signature, flatten, resized
 from wolfling.export.sizes import Free, is_fixed
-from wolfling.model.comparing import difference
+from wolfling.model.comparing import OTHER_OUTPUTS, difference
 from wolfling.model.examples import call, probing
 from wolfling.model.state import keeping_state
 
 TOLERANCE = 2e-3
 """Of each entry's size plus a typical entry's. A deep model's own rounding comes near that."""
+
+NOISE = 1e-6
+"""An output may always differ by this much, since terms that cancel leave only their rounding."""
 
 
 class Checker:
@@ -80,10 +83,13 @@ class Checker:
         self.exported.reset()
         found = [x for _ in range(calls) for x in _tensors_in(self.run_exported(tensors))]
         expected = [x for outputs in self.run_original(tensors, calls) for x in outputs]
-        if fault := difference(expected, found, TOLERANCE):
+        if (fault := difference(expected, found, TOLERANCE)) and fault != OTHER_OUTPUTS:
             return fault
         for one, other in zip(expected, found, strict=True):
-            if one.is_floating_point() and one.numel():
+            if difference([one], [other], TOLERANCE):
+                if not one.is_floating_point() or not torch.allclose(one, other, 0, NOISE):
+                    return OTHER_OUTPUTS
+            elif one.is_floating_point() and one.numel():
                 gap, size = ((x.abs().nan_to_num(0, 0, 0).max().item()) for x in (one - other, one))
                 self.error = max(self.error, gap / size if size else gap)
         return None
