@@ -99,7 +99,7 @@ class FWAdaBound(Optimizer):
 class SpectralFWAdaBound(Optimizer):
     """[`FWAdaBound`][wolfling.FWAdaBound] with a spectral ball for each hidden matrix of a model.
 
-    From scratch, it reaches AdamW's score in under half of the steps, with half of the state.
+    From scratch, it reaches AdamW's score in about half of the steps, with half of the state.
 
         u ← β₁·u + (1 − β₁)·g,   γ = min(1, lr·(1 − 1/(gamma·t + 1))/√t)
         x ← x + γ·(−radius·polar(u) − x)
