@@ -58,7 +58,7 @@ nav:
   - Compress:
       - Pretrained models: pretrained.md
       - Sparsity: sparsity.md
-      - Sparse inference: inference.md
+      - Sparse layers: inference.md
       - Channels: channels.md
       - Prune, factorize and save: compression.md
       - Running without PyTorch: export.md
@@ -76,7 +76,7 @@ nav:
       - Memory in fine-tuning: results/memory.md
       - Pretrained models: results/pretrained.md
       - Sparsity: results/sparsity.md
-      - Sparse inference: results/inference.md
+      - Sparse layers: results/inference.md
       - Channels: results/channels.md
       - Compression: results/compression.md
       - Export: results/export.md

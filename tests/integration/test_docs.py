@@ -71,5 +71,5 @@ def test_each_public_name_has_an_example_and_a_place_in_the_reference(public):
 
 
 def test_the_manual_lists_every_page():
-    listed = re.findall(r"[\w/]+\.md$", (ROOT / "mkdocs.yml").read_text("utf-8"), re.M)
+    listed = re.findall(r"[\w/-]+\.md$", (ROOT / "mkdocs.yml").read_text("utf-8"), re.M)
     assert {name(page).removeprefix("docs/") for page in PAGES[1:]} <= set(listed)
