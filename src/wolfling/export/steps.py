@@ -123,7 +123,10 @@ class Store:
 
     @property
     def work(self) -> Size:
-        return product(self.target.shape) * (self.aggregate.cost + 8 if self.aggregate else 8)
+        entries, aggregate = product(self.target.shape), self.aggregate
+        if isinstance(aggregate, Product):  # Fetching the weights takes as long as some more rows.
+            entries += 4 * aggregate.shape[-1]
+        return entries * (aggregate.cost + 8 if aggregate else 8)
 
 
 @dataclass(eq=False)
