@@ -57,7 +57,7 @@ RECIPES = {
     "banking77": Recipe(banking77, 3e-4, ("head",), extra_epochs=4),
     "distilgpt2": Recipe(distilgpt2, 3e-4),
     "cifar10-resnet": Recipe(
-        cifar10_resnet, 5e-3, ("0", "8"), extra_epochs=6, distilling_lr=2e-3, channels=0.55
+        cifar10_resnet, 5e-3, ("0", "8"), extra_epochs=2, distilling_lr=2e-3, channels=0.55
     ),
 }
 
