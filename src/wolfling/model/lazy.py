@@ -55,8 +55,9 @@ class LazyWeight(Tensor):
         kwargs = kwargs or {}
         if isinstance(_edited(func, args, kwargs), cls):
             raise RuntimeError(
-                "This weight cannot be edited, as it is computed from the layer's parameters. Edit "
-                "those: a sparse layer's `values`, or a factorized layer's two thin weights."
+                "This weight is computed from its layer's parameters, so it cannot be edited. In a "
+                "sparse layer, edit `values` or call wf.to_dense first. In a factorized one, edit "
+                "its two thin layers."
             )
         built: list[Tensor] = []
 
