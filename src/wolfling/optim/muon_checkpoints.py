@@ -87,7 +87,7 @@ def _groupings_of_0_2_0(model: nn.Module) -> Iterator[Grouping]:
     weights = {layer: _weights_by_name(layer) for layer in layers}
     norms = ("LayerNorm", "LayerNorm2d", "RMSNorm")
     holders = [m for m in layers if weights[m] and not type(m).__name__.endswith(norms)]
-    spared = [m for m in layers if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+    spared: list[nn.Module] = [m for m in layers if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
     if len(holders) > 1 and _was_a_head(holders[-1]):
         spared.append(holders[-1])
     hidden = {w for layer in holders for w in weights[layer] if 1 < len(w) < w.numel()}

@@ -160,7 +160,7 @@ class Recorder:
         table = array("B", b"".join(one.to_bytes() for one in self._instructions))
         return Sequence(table, self._scratch, cost)
 
-    def _add(self, *fields: Any, **numbers: float) -> None:
+    def _add(self, *fields: Any, **numbers: Any) -> None:
         self._instructions.append(Instruction(*fields, **numbers))
 
     def _new_slot(self, rows: int, columns: int) -> Slot:
