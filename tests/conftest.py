@@ -1,4 +1,5 @@
 import os
+from functools import cache
 
 import pytest
 import torch
@@ -27,7 +28,7 @@ def seeded_on_one_thread():
 @pytest.fixture(autouse=True)
 def without_mps(monkeypatch):
     """Trainers pick MPS where they find it, and the tests expect the CPU's results."""
-    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", cache(lambda: False))
 
 
 @pytest.fixture(params=["auto", "torch"])

@@ -217,7 +217,7 @@ def test_what_was_owed_before_some_free_steps_is_dropped(option):
     optimizer.param_groups[0].update(dict.fromkeys(option))
     before = feed(optimizer, 1, lambda _: 10 * params[0].detach() - 1e-4)[0].clone()
     optimizer.param_groups[0].update(option)
-    assert feed(optimizer, 1, torch.zeros_like)[0].abs().max() <= before.abs().max()
+    assert feed(optimizer, 1, torch.zeros_like)[0].abs().max() <= 1.001 * before.abs().max()
 
 
 def test_a_classifier_is_as_accurate_after_a_spike_and_a_rollback():

@@ -55,7 +55,7 @@ def _overview(training: Comparison, pruning: Compression) -> Section:
     left, right = (figure.add_subfigure(halves[index]).add_subplot() for index in range(2))
     if training.time_to_score:
         summary.draw_times(left, training.time_to_score, training.task.metric)
-    left.set_title("Training: the dotted line is AdamW's final score")
+    left.set_title("Training, with AdamW's final score dotted")
     draw_latencies(right, pruning)
     right.autoscale(axis="y")
     right.set_title(f"Inference: {', '.join(f'{level:.0%}' for level in LEVELS)} zeros")
