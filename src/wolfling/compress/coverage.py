@@ -9,10 +9,8 @@ from wolfling.model.computed import computed_from
 from wolfling.model.copies import loose_tensors
 from wolfling.model.matrices import matrices
 from wolfling.model.selection import MIN_SIZE, Excluded, excluded, is_covered
-from wolfling.model.tensors import check_model
+from wolfling.model.tensors import check_model, is_sparse_copy
 from wolfling.ranges import NON_NEGATIVE
-
-_SPARSE_BUFFERS = ("sparse_format", "row_starts", "folded")
 
 
 def covered(
@@ -39,7 +37,7 @@ def covered(
 def check_dense(model: nn.Module) -> None:
     """Refuse what `check_model` does, and a copy from `to_sparse`, whose weights are packed."""
     check_model(model)
-    if any(name.rpartition(".")[2] in _SPARSE_BUFFERS for name, _ in model.named_buffers()):
+    if is_sparse_copy(name for name, _ in model.named_buffers()):
         raise TypeError(
             "This is a copy from to_sparse, whose layers were chosen for one machine. Pass "
             "wf.to_dense(model), and call to_sparse after loading or compressing that."

@@ -13,11 +13,11 @@ from tqdm.auto import tqdm
 from wolfling._compat import cpu_has_bfloat16
 from wolfling.compress import batches
 from wolfling.compress import divergence as measures
-from wolfling.compress.randomness import seeded
 from wolfling.compress.teacher import Teacher
 from wolfling.model.copies import Model
-from wolfling.model.examples import Example, call, examples_in, mapped
+from wolfling.model.examples import Example, call, examples_in, in_modes, mapped
 from wolfling.model.matrices import matrices
+from wolfling.model.randomness import seeded
 from wolfling.model.state import keeping_state
 from wolfling.model.tensors import check_model
 from wolfling.optim.classic import AdamW
@@ -95,7 +95,11 @@ def distill(
     if not callable(loss):
         check_choice("loss", loss, ("both", "kl", "mse"))
 
-    with seeded(seed, student), torch.inference_mode(False), _as_at_inference(student):
+    with (
+        seeded(seed, student),
+        torch.inference_mode(False),
+        in_modes(student, _needs_training_mode),
+    ):
         if steps is None:
             data = data if isinstance(data, Sized) and _has_length(data) else _kept(data)
             steps = epochs * len(data)
@@ -225,17 +229,9 @@ def _undoing_harm(lesson: _Lesson, weights: list[Tensor], checks: list[Example])
         )
 
 
-@contextmanager
-def _as_at_inference(student: nn.Module) -> Iterator[None]:
+def _needs_training_mode(layer: nn.Module) -> bool:
     """cuDNN gives a recurrent layer gradients only in training mode."""
-    modes = {layer: layer.training for layer in student.modules()}
-    try:
-        for layer in modes:
-            layer.training = isinstance(layer, nn.RNNBase) and next(layer.parameters()).is_cuda
-        yield
-    finally:
-        for layer, mode in modes.items():
-            layer.training = mode
+    return isinstance(layer, nn.RNNBase) and next(layer.parameters()).is_cuda
 
 
 def _trainable(student: nn.Module, teacher: nn.Module) -> list[Tensor]:

@@ -11,6 +11,7 @@ from wolfling.model.code import lookups_in_forward
 from wolfling.model.layers import Kind, kind_of
 from wolfling.model.matrices import Matrix, matrices
 from wolfling.model.pretrained import refuse_save_pretrained
+from wolfling.model.tensors import set_data
 
 Shapes = Mapping[Tensor, torch.Size]
 
@@ -67,7 +68,8 @@ def resize(model: nn.Module, shapes: Shapes) -> None:
             changed.add(layer)
         _update_heads(layer, shapes)
     for tensor, shape in shapes.items():
-        _reallocate(tensor, shape)
+        options: dict[str, Any] = {"dtype": tensor.dtype, "device": tensor.device}
+        set_data(tensor, torch.empty_permuted(shape, tensor.dim_order(), **options))
     refuse_save_pretrained(
         model,
         changed,
@@ -85,15 +87,6 @@ def original_shapes(model: nn.Module) -> dict[Tensor, tuple[int, ...]]:
         for name, tensor in _own_tensors(layer).items()
         if name in shapes
     }
-
-
-def _reallocate(tensor: Tensor, shape: torch.Size) -> None:
-    options: dict[str, Any] = {"dtype": tensor.dtype, "device": tensor.device}
-    tensor.grad, order = None, tensor.dim_order()
-    if tensor.requires_grad:  # Only a change of type makes autograd forget the old shape.
-        other = torch.float16 if tensor.dtype == torch.float32 else torch.float32
-        tensor.data = tensor.new_empty(0, dtype=other)
-    tensor.data = torch.empty_permuted(shape, order, **options)
 
 
 def _update_sizes(layer: nn.Module, shapes: Shapes) -> None:

@@ -11,7 +11,6 @@ from tqdm.auto import tqdm
 
 from wolfling.compress.coverage import check_finite, covered
 from wolfling.compress.divergence import divergence, paired_rows, predictions
-from wolfling.compress.randomness import seeded
 from wolfling.compress.reconstruction import Reconstruction, draw_sample
 from wolfling.compress.statistics import settle_statistics
 from wolfling.compress.structured.choosing import By, covered_channels, is_by_channel
@@ -21,6 +20,7 @@ from wolfling.model.copies import Model, working_copy
 from wolfling.model.examples import Example, call, peek, probing
 from wolfling.model.layers import Kind
 from wolfling.model.matrices import matrices
+from wolfling.model.randomness import seeded
 from wolfling.model.selection import MIN_SIZE, Excluded, as_parts, excluded
 from wolfling.model.state import keeping_state
 from wolfling.model.tensors import check_model, named_tensors

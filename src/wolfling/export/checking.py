@@ -1,8 +1,8 @@
 """Runs an exported model against the original."""
 
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from statistics import median
 from typing import Any
 
@@ -17,6 +17,7 @@ from wolfling.export.signature import Signature, flatten, resized
 from wolfling.export.sizes import Free, is_fixed
 from wolfling.model.comparing import OTHER_OUTPUTS, difference
 from wolfling.model.examples import call, probing
+from wolfling.model.operations import without_fused_paths
 from wolfling.model.state import keeping_state
 
 TOLERANCE = 2e-3
@@ -100,7 +101,7 @@ class Checker:
 
     def run_original(self, tensors: Sequence[Tensor], calls: int) -> list[list[Tensor]]:
         example = self.signature.example_with(tensors)
-        with keeping_state(self.model), probing(self.model), _without_nested_tensors():
+        with keeping_state(self.model), probing(self.model), without_fused_paths():
             return [_tensors_in(call(self.model, example)) for _ in range(calls)]
 
     def has_hidden_state(self) -> bool:
@@ -119,17 +120,6 @@ class Checker:
             times.append(time.perf_counter() - start)
         self.exported.reset()
         return median(times)
-
-
-@contextmanager
-def _without_nested_tensors() -> Iterator[None]:
-    """Make torch's transformers compute their padded positions, as in training and in a trace."""
-    was_enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(was_enabled)
 
 
 def _insist(fault: str | None, inputs: str) -> None:

@@ -20,6 +20,7 @@ from wolfling.layers import operators
 from wolfling.layers.gradients import Direct
 from wolfling.layers.matrix import SparseMatrix
 from wolfling.model.lazy import HasLazyWeight, LazyWeight
+from wolfling.model.tensors import set_data
 
 _PLAIN = (Tensor, nn.Parameter)
 
@@ -121,14 +122,6 @@ class SparseLayer(nn.Module, HasLazyWeight):
         zeros = 1 - len(self.values) / self.weight_shape.numel()
         shape = " × ".join(map(str, self.weight_shape))
         return f"{shape}, nonzeros={len(self.values)}, sparsity={zeros:.1%}"
-
-
-def set_data(parameter: nn.Parameter, data: Tensor) -> None:
-    """Give a parameter contents of another shape. Optimizers and tied layers still hold it."""
-    parameter.grad = None
-    # Only a change of type makes autograd forget the old shape while an old graph is alive.
-    parameter.data = torch.empty(0, dtype=torch.complex64, device=data.device)
-    parameter.data = data
 
 
 class _Prepared(NamedTuple):

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wolfling.layers.base import SparseLayer, set_data
+from wolfling.layers.base import SparseLayer
 from wolfling.layers.convolution import SparseConv, is_channels_last, window_of
 from wolfling.layers.linear import SparseEmbedding, SparseLinear
 from wolfling.layers.matrix import SparseMatrix
 from wolfling.model.layers import Kind, kind_of, output_axis, stock_class
+from wolfling.model.tensors import set_data
 
 _ADDED = ("dense_class", "weight_shape", "is_transposed", "channels_last", "longest_row")
 _BUFFERS = ("columns", "row_starts", "dense_shape")

@@ -13,17 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from wolfling.layers import attention, forms
-from wolfling.layers.base import SparseLayer, set_data
+from wolfling.layers.base import SparseLayer
 from wolfling.layers.matrix import SparseMatrix
 from wolfling.layers.old_copies import match_folded_norms
 from wolfling.model.fused_paths import leave_fused_paths
+from wolfling.model.tensors import SPARSE_FORMAT, is_sparse_copy, set_data
 
 State = MutableMapping[str, Any]
-
-FORMAT = "sparse_format"
-"""A buffer of the copy. It tells a copy whose layers are all dense from an ordinary model."""
-
-_ONLY_IN_COPIES = (FORMAT, "row_starts", "folded")
 
 
 def match_layers(model: nn.Module, state: State, prefix: str = "", *_: Any) -> None:
@@ -31,8 +27,7 @@ def match_layers(model: nn.Module, state: State, prefix: str = "", *_: Any) -> N
 
     The state of an ordinary model changes no layer, so it must have the copy's zeros.
     """
-    names = (key.rpartition(".")[2] for key in state if key.startswith(prefix))
-    is_of_copy = any(name in _ONLY_IN_COPIES for name in names)
+    is_of_copy = is_sparse_copy(key for key in state if key.startswith(prefix))
     with torch.inference_mode(False), _all_or_nothing(model):
         match_folded_norms(_paths(model, prefix), state)
         for path, layer in _paths(model, prefix).items():
@@ -48,10 +43,10 @@ def match_layers(model: nn.Module, state: State, prefix: str = "", *_: Any) -> N
                     layer.prepare_to_load(state, path)
                 _check_shapes(layer, state, path)
     leave_fused_paths(model)
-    if hasattr(model, FORMAT):
-        state.setdefault(prefix + FORMAT, getattr(model, FORMAT))
+    if hasattr(model, SPARSE_FORMAT):
+        state.setdefault(prefix + SPARSE_FORMAT, getattr(model, SPARSE_FORMAT))
     else:  # It was pickled by version 0.2.0.
-        state.pop(prefix + FORMAT, None)
+        state.pop(prefix + SPARSE_FORMAT, None)
 
 
 def _paths(model: nn.Module, prefix: str) -> dict[str, nn.Module]:

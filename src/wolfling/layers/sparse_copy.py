@@ -10,11 +10,11 @@ from wolfling._compat.layers import uncompiled
 from wolfling.layers import attention, forms
 from wolfling.layers.base import SparseLayer
 from wolfling.layers.convolution import ChannelsLastMaxPool
-from wolfling.layers.loading import FORMAT, match_layers
+from wolfling.layers.loading import match_layers
 from wolfling.layers.zeros import keep_zeros, release_zeros
 from wolfling.model.copies import Model, working_copy
 from wolfling.model.fused_paths import return_to_fused_path
-from wolfling.model.tensors import check_model
+from wolfling.model.tensors import SPARSE_FORMAT, check_model
 
 _FORMAT_NUMBER = 2
 
@@ -22,7 +22,7 @@ _FORMAT_NUMBER = 2
 def equip(copy: nn.Module) -> None:
     """Let a copy load any other's state, keep its zeros, and save itself for Hugging Face."""
     copy = uncompiled(copy)  # Its wrapper has no attributes of its own.
-    copy.register_buffer(FORMAT, torch.tensor(_FORMAT_NUMBER))
+    copy.register_buffer(SPARSE_FORMAT, torch.tensor(_FORMAT_NUMBER))
     vars(copy)["_loading_hooks"] = [
         copy.register_load_state_dict_pre_hook(match_layers),
         copy.register_load_state_dict_post_hook(keep_zeros),
@@ -79,6 +79,6 @@ def densify(model: nn.Module) -> None:
         if getattr(vars(layer).get("save_pretrained"), "func", None) is save_as_dense:
             del vars(layer)["save_pretrained"]
         if hooks := vars(layer).pop("_loading_hooks", None):
-            delattr(layer, FORMAT)
+            delattr(layer, SPARSE_FORMAT)
             for hook in hooks:
                 hook.remove()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from wolfling._compat.optimizers import IMPORTED_BY_OPTIMIZERS
+from wolfling.model.randomness import seeded
 
 Example = Tensor | tuple[Any, ...] | Mapping[str, Any]
 """A model's input: a tensor, a tuple of arguments or a dict of keyword arguments."""
@@ -80,21 +81,24 @@ def probing(model: nn.Module, training: bool = False) -> Iterator[None]:
     Layers with running statistics stay in evaluation mode. The model's modes and the random
     generator are restored afterwards. For what else it may remember, see `keeping_state`.
     """
-    devices = {p.device for p in model.parameters() if p.device.type == "cuda"}
     may_be_compiled = IMPORTED_BY_OPTIMIZERS in sys.modules  # Importing it takes 280 MB.
+    with (
+        in_modes(model, lambda layer: training and not hasattr(layer, "running_mean")),
+        torch.no_grad(),
+        seeded(0, model),
+        torch.compiler.set_stance("force_eager") if may_be_compiled else nullcontext(),
+    ):
+        yield
+
+
+@contextmanager
+def in_modes(model: nn.Module, is_training: Callable[[nn.Module], bool]) -> Iterator[None]:
+    """Put each layer in training or evaluation mode, and afterwards back in its own."""
     modes = {layer: layer.training for layer in model.modules()}
     try:
         for layer in modes:
-            layer.training = training and not hasattr(layer, "running_mean")
-        with (
-            torch.no_grad(),
-            torch.random.fork_rng(devices, device_type="cuda"),
-            torch.compiler.set_stance("force_eager") if may_be_compiled else nullcontext(),
-        ):
-            torch.default_generator.manual_seed(0)
-            for device in devices:
-                torch.cuda.default_generators[device.index].manual_seed(0)
-            yield
+            layer.training = is_training(layer)
+        yield
     finally:
         for layer, mode in modes.items():
             layer.training = mode

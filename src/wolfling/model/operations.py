@@ -54,14 +54,27 @@ def watching(observe: Callable[[Operation], None]) -> Iterator[None]:
 def unfused() -> Iterator[None]:
     """Make attention and recurrent layers run as matrix products and elementwise operations."""
     backends: tuple[Any, ...] = torch.backends.mkldnn, torch.backends.cudnn
-    enabled, fast = [b.enabled for b in backends], torch.backends.mha.get_fastpath_enabled()
+    enabled = [backend.enabled for backend in backends]
     try:
-        torch.backends.mha.set_fastpath_enabled(False)
         for backend in backends:
             backend.enabled = False
-        with sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings(action="ignore"):
+        with (
+            without_fused_paths(),
+            sdpa_kernel(SDPBackend.MATH),
+            warnings.catch_warnings(action="ignore"),
+        ):
             yield
     finally:
-        torch.backends.mha.set_fastpath_enabled(fast)
         for backend, value in zip(backends, enabled, strict=True):
             backend.enabled = value
+
+
+@contextmanager
+def without_fused_paths() -> Iterator[None]:
+    """Make torch's transformers call their layers and compute padded positions, as in training."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)

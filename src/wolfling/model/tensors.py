@@ -1,6 +1,12 @@
 """A model's tensors, and the check that it has them."""
 
+from collections.abc import Iterable
+
+import torch
 from torch import Tensor, nn
+
+SPARSE_FORMAT = "sparse_format"
+"""A buffer of `to_sparse`'s copy. It marks even one whose layers all stayed dense."""
 
 
 def check_model(model: nn.Module) -> None:
@@ -25,3 +31,17 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     for name, tensor in model.state_dict(keep_vars=True).items():
         unique.setdefault(id(tensor), (name, tensor))
     return dict(unique.values())
+
+
+def is_sparse_copy(names: Iterable[str]) -> bool:
+    """Tell from the names of its tensors whether a model or a state is of `to_sparse`'s copy."""
+    return any(name.rpartition(".")[2] in (SPARSE_FORMAT, "row_starts", "folded") for name in names)
+
+
+def set_data(tensor: Tensor, data: Tensor) -> None:
+    """Give a tensor contents of another shape. Optimizers and tied layers still hold it."""
+    tensor.grad = None
+    # Only a change of type makes autograd forget the old shape while an old graph is alive.
+    other = torch.float16 if tensor.dtype == torch.float32 else torch.float32
+    tensor.data = tensor.new_empty(0, dtype=other)
+    tensor.data = data

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from wolfling.compress.coverage import covered
-from wolfling.compress.randomness import seeded
 from wolfling.compress.reconstruction import Reconstruction, draw_sample
 from wolfling.compress.reconstruction.least_squares import gram_of
 from wolfling.compress.reconstruction.sample import ROWS
 from wolfling.compress.statistics import settle_statistics
 from wolfling.lab.task import Loader
 from wolfling.model.copies import working_copy
+from wolfling.model.randomness import seeded
 
 Rival = Callable[[Tensor, Tensor, float], Tensor]
 """From weights of (outputs, inputs), inputs of (rows, inputs) and a level, to sparse weights."""
